@@ -34,7 +34,7 @@ def measure(label, call, *args):
 
 def optimizer(rows, order):
     opt = ca.SGD([ca.Parameter(np.ones((rows, COLUMNS), bfloat16, order))], momentum=0.9)
-    for segment in opt._layout.all_segments():
+    for segment in opt.shard.segments():
         for state in segment.states:
             state.fill(0.5)  # untouched pages are not resident, and would count as extra
     return opt

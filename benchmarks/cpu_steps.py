@@ -48,7 +48,9 @@ class Problem:
         ca.accumulate(params, self.grads)
 
         def step():
-            optimizer._ledger.filled[:] = True  # the last step's gradients are still in place
+            optimizer.shard.sums.adopt(
+                b"\1" * len(optimizer.shard.parameters)
+            )  # the last step's gradients are still in place
             assert optimizer.step().updated
 
         return self.checked(Stepper(step, lambda i: optimizer.master(params[i])))

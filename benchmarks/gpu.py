@@ -17,8 +17,8 @@ from benchmarks import gpu_products, gpu_report, gpu_steps
 from benchmarks.gpu_report import BASELINES, COPY, DEFAULT, GRAD_ADD, Row
 from benchmarks.harness import processor
 from cuaccum.cli import devices, info
-from cuaccum.cli.isolation import isolated
 from cuaccum.cli.options import Refusal, seconds
+from cuaccum.testing.isolation import isolated
 
 WORKS = GRAD_ADD, "Lamb", "AdamW", COPY
 _SECONDS_TO_START = 1

@@ -1,4 +1,4 @@
-"""Grad-add on a GPU: ours and cuBLAS's, each as a `Prepare` of cuaccum.cli.workload."""
+"""Grad-add on a GPU: ours and cuBLAS's, each as a `Prepare` of cuaccum.testing.workload."""
 
 from functools import partial
 
@@ -8,8 +8,8 @@ import cuaccum as ca
 from cuaccum.arrays import BFLOAT16, FLOAT32, address
 from cuaccum.backend import to_device
 from cuaccum.cli.devices import kernel_obstacles, require_gpu
-from cuaccum.cli.timing import Timer, l2_bytes
-from cuaccum.cli.workload import Shape, Workload, pinned
+from cuaccum.testing.timing import Timer, l2_bytes
+from cuaccum.testing.workload import Shape, Workload, pinned
 
 LAYOUT = "out_in"  # as in torch, Megatron and Apex
 SHAPES = {
@@ -92,13 +92,13 @@ def obstacle(kernel):
 
 
 def ours(kernel, shapes, rounds):
-    from cuaccum.cuda.grad_add import chosen
+    from cuaccum.cuda.grad_add import choose, describe
 
     def contestant(gpu, shape):
         if kernel != "auto":
-            return partial(pinned, gpu, kernel), kernel != "cublas", ""
-        choice = chosen(gpu, [shape.blank_job(gpu, BFLOAT16, LAYOUT)])
-        prepare = drained if shape.micro_batches > 1 else partial(pinned, gpu, kernel)
+            return partial(pinned, kernel), kernel != "cublas", ""
+        choice = choose(gpu, describe(BFLOAT16, *shape.job(BFLOAT16, LAYOUT)))
+        prepare = drained if shape.micro_batches > 1 else partial(pinned, kernel)
         return prepare, choice != "cublas", f"chose {choice}"
 
     return _measure(shapes, rounds, contestant)

@@ -13,7 +13,7 @@ DRAIN_ROWS, DRAIN_GOAL, GRAD_ADD_GOAL, BANDWIDTH_GOAL = 512, 1.5, 1.0, 0.9
 
 
 class Row(NamedTuple):
-    """One contestant on one case. Times are seconds for a call, as in cuaccum.cli.timing."""
+    """One contestant on one case. Times are seconds for a call, as in cuaccum.testing.timing."""
 
     work: str
     case: str

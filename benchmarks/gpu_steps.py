@@ -10,11 +10,11 @@ import cuaccum as ca
 from benchmarks.shapes import bert_shapes
 from cuaccum.arrays import BFLOAT16, FLOAT32, FLOAT64
 from cuaccum.backend import to_device
-from cuaccum.cli.check_tensors import RULES
-from cuaccum.cli.compare import expect
 from cuaccum.cli.devices import require_gpu
-from cuaccum.cli.equations import Reference
-from cuaccum.cli.timing import Timer, Times, l2_bytes
+from cuaccum.testing.check_tensors import RULES
+from cuaccum.testing.compare import expect
+from cuaccum.testing.equations import Reference
+from cuaccum.testing.timing import Timer, Times, l2_bytes
 
 MODELS = {"BERT-base": bert_shapes(), "BERT-large": bert_shapes(1024, 24)}
 TOY_MODELS = {"toy": [(96, 128), (96,), (40, 8)]}
@@ -73,8 +73,10 @@ def our_stepper(gpu, rule, problem):
     optimizer = getattr(ca, rule)(params, **OPTIONS, max_grad_norm=MAX_NORM)
     ca.accumulate(params, [to_device(gpu, grad) for grad in problem.grads])
 
+    filled = [True] * len(params)
+
     def step():
-        optimizer._ledger.filled[:] = True  # a step leaves the gradients' memory as it was
+        optimizer.shard.sums.adopt(filled)  # a step leaves the gradients' memory as it was
         return optimizer.step()
 
     def read(i):

@@ -77,7 +77,7 @@ def step_rows(sim):
         p = parameter(sim, np.ones(SHAPE), dtype)
         opt = rule([p], max_grad_norm=1, scaler=ca.LossScaler())
         p.accumulate(on(sim, np.ones(SHAPE)))
-        (segment,) = opt._layout.segments[0]
+        (segment,) = opt.shard.segments()
         arrays = [segment.grad, segment.master, *segment.states, *[p.data] * (dtype != FP32)]
         yield from rows(sim, title, opt.step, arrays, *peers)
 

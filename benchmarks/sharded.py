@@ -38,7 +38,7 @@ def ours(problem, grads, comm):
         ca.accumulate(params, grads)
         assert opt.step().updated
 
-    segments = opt._layout.all_segments()
+    segments = opt.shard.segments()
     state = [a for s in segments for a in (s.master, *s.states) if a is not s.weight]
     stepper = Stepper(step, lambda i: opt.master(params[i]))
     return problem.checked(stepper), sum(array.nbytes for array in state)

@@ -2,14 +2,20 @@
 
 from cuaccum import dist
 from cuaccum.checkpoint import load, save
-from cuaccum.deferred import WeightGradStore
-from cuaccum.ops import accumulate, grad_norm, linear_grad_add, linear_grad_add_grouped, unscale
+from cuaccum.grads.deferred import WeightGradStore
+from cuaccum.grads.ops import (
+    accumulate,
+    grad_norm,
+    linear_grad_add,
+    linear_grad_add_grouped,
+    unscale,
+)
+from cuaccum.grads.parameter import Parameter
 from cuaccum.optim.optimizer import Optimizer
 from cuaccum.optim.result import StepResult
 from cuaccum.optim.rules import SGD, Adam, Adamax, AdamW, DecayedAdagrad, Lamb, Lars
 from cuaccum.optim.scaler import LossScaler
 from cuaccum.optim.stateless import lamb_step
-from cuaccum.parameter import Parameter
 from cuaccum.tape import Tape
 from cuaccum.variable import Variable
 

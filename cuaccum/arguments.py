@@ -12,6 +12,8 @@ from cuaccum import arrays
 from cuaccum.arrays import CPU, FLOAT32, FLOAT64, FLOATS, INTEGERS, Array, Dtype, View
 from cuaccum.backend import Backend, Scalar, backend_for
 
+Extent = tuple[int, int, bool, str]  # start, stop, whether it is written, and its name
+
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -87,19 +89,30 @@ def typed_view(name: str, value: object, dtypes: Sequence[Dtype], written: bool)
     return found
 
 
+def refuse_overlaps(extents: Iterable[Extent]) -> None:
+    furthest = {True: (-math.inf, ""), False: (-math.inf, "")}  # by whether it is written
+    for start, stop, written, name in sorted(extents):
+        end, other = max(furthest.values()) if written else furthest[True]
+        if start < end:
+            raise ValueError(
+                f"{other} and {name} overlap in memory, but what is updated in place must "
+                "have memory of its own"
+            )
+        furthest[written] = max(furthest[written], (stop, name))
+
+
 class Arguments:
     """The arrays of one call: on one device, and with no output overlapping anything else."""
 
     def __init__(self) -> None:
         self.device = CPU
-        self.torch_stream = False
+        self._torch = False
         self._first_name: str | None = None
-        self._extents: list[tuple[int, int, bool, str]] = []
-        self._outputs: set[object] = set()
+        self._extents: list[Extent] = []
         self._written_tensors: list[object] = []
         self.borrowed: list[Array] = []  # through DLPack, from a pool that we cannot order
 
-    def place(self, name: str, device: int, torch_stream: bool = False) -> None:
+    def place(self, name: str, device: int, torch: bool = False) -> None:
         if self._first_name is None:
             self._first_name, self.device = name, device
         elif device != self.device:
@@ -107,41 +120,41 @@ class Arguments:
                 f"{name} is on {arrays.device_name(device)}, but {self._first_name} is on "
                 f"{arrays.device_name(self.device)}: move them to one device"
             )
-        self.torch_stream |= torch_stream
+        self._torch |= torch
 
-    def _join(self, name: str, found: View) -> None:
+    @property
+    def backend(self) -> Backend:
+        """It follows torch if any of the arrays is torch's."""
+        return backend_for(self.device, self._torch)
+
+    def join(self, name: str, found: View) -> Array:
         self.place(name, found.device, found.owner == "torch")
+        return found.array
+
+    def _take(self, name: str, found: View) -> None:
+        self.join(name, found)
         if found.owner == "dlpack":
             self.borrowed.append(found.array)
 
     def read(self, name: str, value: object, dtypes: Sequence[Dtype] = FLOATS) -> Array:
         found = typed_view(name, value, dtypes, written=False)
-        self._join(name, found)
+        self._take(name, found)
         if found.array.size:
             self._extents.append((*arrays.bounds(found.array), False, name))
         return found.array
 
-    def write(
-        self, name: str, value: object, dtypes: Sequence[Dtype] = FLOATS, repeatable: bool = False
-    ) -> Array:
+    def write(self, name: str, value: object, dtypes: Sequence[Dtype] = FLOATS) -> Array:
         found = typed_view(name, value, dtypes, written=True)
-        self._join(name, found)
+        self._take(name, found)
         if found.owner == "torch":
             self._written_tensors.append(value)
-        self.reserve(name, found.array, repeatable)
+        self.reserve(name, found.array)
         return found.array
 
-    def reserve(self, name: str, array: Array, repeatable: bool = False) -> None:
-        """Note a dense array as written. If `repeatable`, it or its transpose may come again."""
-        if not array.size:
-            return
-        start = arrays.address(array)
-        if repeatable:
-            identity = start, array.dtype, (array if array.flags.c_contiguous else array.T).shape
-            if identity in self._outputs:
-                return
-            self._outputs.add(identity)
-        self._extents.append((start, start + array.nbytes, True, name))
+    def reserve(self, name: str, array: Array) -> None:
+        """Note an array as written."""
+        if array.size:
+            self._extents.append((*arrays.bounds(array), True, name))
 
     def scalar(self, name: str, value: object, interval: str = "(-inf, inf)") -> Scalar:
         """A number, or an array of one element. Pass the result through `as_fp32`."""
@@ -153,24 +166,15 @@ class Arguments:
         return array.reshape(())
 
     def refuse_overlaps(self) -> None:
-        furthest = {True: (-math.inf, ""), False: (-math.inf, "")}  # by whether it is written
-        for start, stop, written, name in sorted(self._extents):
-            end, other = max(furthest.values()) if written else furthest[True]
-            if start < end:
-                raise ValueError(
-                    f"{other} and {name} overlap in memory, but what is updated in place must "
-                    "have memory of its own"
-                )
-            furthest[written] = max(furthest[written], (stop, name))
+        refuse_overlaps(self._extents)
 
     @contextmanager
     def running(self) -> Iterator[Backend]:
-        """The back end, on the stream of the framework that owns the arrays."""
         self.refuse_overlaps()
-        backend = backend_for(self.device)
-        # DLPack ordered the borrowed arrays' producers before the stream current at their import.
-        imported_on = backend.stream() if self.borrowed else None
-        with backend.activated(self.torch_stream):
+        backend = self.backend
+        # DLPack ordered the borrowed arrays' producers before CuPy's stream.
+        imported_on = backend_for(self.device).stream() if self.borrowed else None
+        with backend.activated():
             backend.follow(imported_on)
             yield backend
             if self.borrowed:
@@ -184,7 +188,9 @@ def as_fp32(backend: Backend, value: Scalar) -> Scalar:
     return copied(backend, value, FLOAT32)
 
 
-def copied(backend: Backend, array: Array, dtype: Dtype | None = None, like: Array = None) -> Array:
+def copied(
+    backend: Backend, array: Array, dtype: Dtype | None = None, like: Array | None = None
+) -> Array:
     """A dense copy: C-contiguous, or in the axis order of `like`."""
     memory = backend.empty(array.size, dtype or array.dtype)
     copy = memory.reshape(array.shape) if like is None else arrays.shaped_like(memory, like)

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -9,8 +10,8 @@ import numpy as np
 
 from cuaccum import dlpack
 
-Array: TypeAlias = Any  # a NumPy or CuPy array; CuPy has no type stubs
 Dtype: TypeAlias = np.dtype[Any]
+Array: TypeAlias = np.ndarray[Any, Any]  # or a CuPy array, which has its interface but no types
 
 FLOAT16: Dtype = np.dtype(np.float16)
 BFLOAT16: Dtype = np.dtype(ml_dtypes.bfloat16)
@@ -32,6 +33,14 @@ class View(NamedTuple):
     owner: str  # "native" (NumPy or CuPy), "torch" or "dlpack"
 
 
+def sum_dtype(inputs: Dtype) -> Dtype:
+    return FLOAT64 if inputs == FLOAT64 else FLOAT32
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
 def device_name(device: int) -> str:
     return "cpu" if device == CPU else f"cuda:{device}"
 
@@ -44,7 +53,7 @@ def view(name: str, value: object) -> View:
     # A framework that was never imported made no array, so none is imported here.
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
     if cupy and isinstance(value, cupy.ndarray):
-        native: Array = value
+        native: Any = value
         return View(native, native.device.id, True, "native")
     if torch and isinstance(value, torch.Tensor):
         return _view_tensor(name, value, torch)
@@ -120,17 +129,28 @@ def _view_dlpack(name: str, value: Any) -> View:
         return View(cupy.from_dlpack(value), index, not immutable, "dlpack")
 
 
+@cache
+def _torch_private() -> Any:
+    from cuaccum import torch_private
+
+    return torch_private
+
+
 def mark_written(tensors: list[Any]) -> None:
     """Tell torch's autograd that these tensors changed, so that it refuses stale graphs."""
     if tensors:
-        sys.modules["torch"].autograd.graph.increment_version(tensors)
+        _torch_private().mark_written(tensors)
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def torch_version(value: Any) -> int | None:
     """How often a torch tensor has been changed in place. None for what keeps no count."""
-    torch = sys.modules.get("torch")
-    counted = torch and isinstance(value, torch.Tensor) and not value.is_inference()
-    return value._version if counted else None
+    counted = is_tensor(value) and not value.is_inference()
+    return _torch_private().version(value) if counted else None
 
 
 def address(array: Array) -> int:
@@ -138,8 +158,7 @@ def address(array: Array) -> int:
     if isinstance(array, np.ndarray):
         # The first field in NumPy's C interface; `array.ctypes.data` takes ten times as long.
         return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
-    pointer: int = array.data.ptr
-    return pointer
+    return array.data.ptr
 
 
 def bounds(array: Array) -> tuple[int, int]:

@@ -2,17 +2,19 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from enum import IntEnum
 from typing import Any, Protocol, TypeAlias
 
 from cuaccum.arrays import CPU, Array, Dtype, import_cupy
-from cuaccum.tables import GradAdd, Rule, StepArrays, Table
+from cuaccum.rules import Rule
+from cuaccum.tables import GradAdd, StepArrays, Table
 
 Stream: TypeAlias = Any  # a cupy.cuda.Stream; None on the CPU
 Event: TypeAlias = Any  # a cupy.cuda.Event; None on the CPU
 Scalar: TypeAlias = float | Array  # a number, or one fp32 on the device
+Launch: TypeAlias = Callable[[Stream, Sequence[int]], None]  # takes the numbers of its GradAdds
 
 
 class Measure(IntEnum):
@@ -35,21 +37,20 @@ class StepKernels(Protocol):
     def update(self, reduce_norms: Callable[[Array], None] | None) -> None:
         """Apply the rule. `reduce_norms` sums `tensor_norms` over the shards, in place."""
 
-    def refresh_masters(self) -> None:
-        """Where a weight is not its master's rounding, set the master to the weight."""
 
-
-class Backend(Protocol):
-    """One device. Its work goes to the current stream, so call it inside `activated`."""
+class Backend(Hashable, Protocol):
+    """One device, on torch's streams and threads or on its own. Call it inside `activated`."""
 
     xp: Any  # the array module
     index: int
+    torch: bool
     name: str
 
-    def activated(self, torch_stream: bool = False) -> AbstractContextManager[object]:
-        """Make this the current device, on torch's current stream if asked."""
+    def activated(self) -> AbstractContextManager[object]:
+        """Make this the current device, and `stream()` the array module's current stream."""
 
-    def stream(self) -> Stream: ...
+    def stream(self) -> Stream:
+        """The current one. This, `follow` and a `Launch` need no `activated`."""
 
     def follow(self, stream: Stream) -> None:
         """Order later work on the current stream after all work so far on `stream`."""
@@ -76,8 +77,8 @@ class Backend(Protocol):
     def download(self, array: Array) -> Array:
         """A host copy, once the work on all of the device's streams is done."""
 
-    def grad_add(self, jobs: Sequence[GradAdd], kernel: str = "auto") -> None:
-        """The jobs have one input dtype and distinct accumulators."""
+    def plan(self, dtype: Dtype, jobs: tuple[GradAdd, ...], kernel: str) -> Launch:
+        """The jobs, on inputs of `dtype`. Each launch must give them distinct accumulators."""
 
     def scatter_rows(self, table: Array, indexes: Array, rows: Array, overwrite: bool) -> None:
         """`table[indexes[i]] += rows[i]`, in order of i. fp32 and int64; `table` is dense."""
@@ -100,7 +101,7 @@ class Backend(Protocol):
     def step_kernels(self, rule: Rule, arrays: StepArrays) -> StepKernels: ...
 
 
-def backend_for(device: int) -> Backend:
+def backend_for(device: int, torch: bool = False) -> Backend:
     """Back ends are imported on first use, as each takes a while to load."""
     if device != CPU:
         import_cupy()
@@ -108,7 +109,7 @@ def backend_for(device: int) -> Backend:
     package = sys.modules.get(name)
     if package is None or not hasattr(package, "backend"):  # or another thread is importing it
         package = importlib.import_module(name)
-    backend: Backend = package.backend(device)
+    backend: Backend = package.backend(device, torch)
     return backend
 
 

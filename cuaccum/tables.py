@@ -3,37 +3,39 @@
 Each record dtype here has a twin struct in raw_kernels/, field for field.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, NewType
 
 import numpy as np
 
-from cuaccum.arrays import DTYPE_CODES, Array, address
+from cuaccum.arrays import DTYPE_CODES, Array, Dtype, address
 
-Table: TypeAlias = Array  # a NumPy array of records
+Table = NewType("Table", np.ndarray[Any, Any])  # records on the host, which no other array is
 
 CHUNK = 8192  # elements: the unit of work, and of every partial sum, so sums have a fixed order
 
 
-@dataclass(slots=True)
-class GradAdd:
+class GradAdd(NamedTuple):
     """`matrix += Σ leftᵀ·right` over `terms`, and `bias +=` the column sums of one side.
 
-    Each term is (left [rows, P], right [rows, Q]), with any strides and alignment; `rows` differs
-    between terms and may be 0. There is at least one term, and all share a dtype. `matrix` [P, Q]
-    and `bias` ([P] if `bias_of_left`, else [Q]) are C-contiguous, and one of them may be None.
-    Each is fp32 or of the terms' dtype (fp64 for fp64 terms), and is rounded to it once. With its
-    overwrite flag an output is set, not added to, and is never read.
+    A term is left [rows, p] and right [rows, q], given here by their row and column strides in
+    bytes. `matrix` [p, q] and `bias` ([p] if `bias_of_left`, else [q]) are C-contiguous and not
+    empty. Each is given by its dtype, to which it is rounded once, or is None. A bias with no
+    matrix is of the right.
+
+    The rest comes with each launch, as *numbers*: the matrix's address and whether to set it
+    without reading it, the same for the bias, and then each term's rows and two addresses.
     """
 
-    terms: list[tuple[Array, Array]]
-    matrix: Array | None
-    bias: Array | None = None
+    p: int
+    q: int
+    terms: tuple[tuple[int, ...], ...]
+    matrix: Dtype | None
+    bias: Dtype | None = None
     bias_of_left: bool = False
-    overwrite_matrix: bool = False
-    overwrite_bias: bool = False
 
+
+OUTPUT_NUMBERS, TERM_NUMBERS = 4, 3
 
 SPAN = np.dtype(
     [
@@ -96,11 +98,10 @@ class Segment(NamedTuple):
     """A run of one tensor's elements for a step to update: dense arrays in one order."""
 
     tensor: int
-    start: int  # of the run within the tensor, in memory order
     grad: Array
     weight: Array
     master: Array  # the fp32 value: `weight` itself where that is fp32
-    states: tuple[Array, ...]  # up to two, fp32
+    states: Sequence[Array]  # up to two, fp32
 
 
 def segment_table(segments: Iterable[Segment]) -> Table:
@@ -132,7 +133,8 @@ def chunk_rows(table: Table) -> Array:
     return np.repeat(np.arange(len(table), dtype=np.int32), chunk_counts(table))
 
 
-def _number_chunks(table: Table) -> Table:
+def _number_chunks(rows: Array) -> Table:
+    table = Table(rows)
     if len(table) > 1:
         table["first_chunk"][1:] = np.cumsum(chunk_counts(table))[:-1]
     return table
@@ -216,11 +218,3 @@ class StepArrays(NamedTuple):
     coefficients: Array  # COEFFICIENTS rows, as bytes
     chunk_norms: Array  # fp64 [chunks, 2]: squared norms of the weight and of what the rule probes
     tensor_norms: Array  # fp64 [tensors, 2]
-
-
-class Rule(NamedTuple):
-    """An update rule, by the name that it has in cpu/rules.py and raw_kernels/rules.cuh."""
-
-    name: str
-    states: tuple[str, ...]
-    layerwise: bool = False  # whether it needs each tensor's norms before it can update

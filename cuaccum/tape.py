@@ -13,10 +13,10 @@ import numpy as np
 from cuaccum.arguments import Arguments, as_fp32, expect_shape, number
 from cuaccum.arrays import FLOAT32, FLOAT64, FLOATS, INTEGERS, Array
 from cuaccum.backend import Backend
-from cuaccum.deferred import WeightGradStore
-from cuaccum.parameter import Ledger, Parameter, join
-from cuaccum.products import Product, as_rows, run_products, weight_shape
-from cuaccum.tables import GradAdd
+from cuaccum.grads.deferred import WeightGradStore
+from cuaccum.grads.parameter import Parameter
+from cuaccum.grads.products import Product, as_rows, weight_shape
+from cuaccum.grads.sums import Sums
 from cuaccum.variable import Node, Variable
 
 
@@ -31,8 +31,8 @@ class Tape:
         self._token = object()  # nodes name their tape by this, so there is no reference cycle
         self._records: list[tuple[Node, Callable[[Array], None]]] = []
         self._stores: list[WeightGradStore] = []  # holds one during a split backward
-        self._place: tuple[int, bool] | None = None
-        self._weights: list[tuple[Parameter, Ledger, int]] = []  # and their step counts
+        self._backend: Backend | None = None
+        self._weights: list[tuple[Parameter, Sums, int]] = []  # and their step counts
         self._finished = False
 
     def _call(self) -> Arguments:
@@ -41,8 +41,8 @@ class Tape:
                 "this tape has run backward already: record the next pass on a new one"
             )
         call = Arguments()
-        if self._place:
-            call.place("the tape", *self._place)
+        if self._backend:
+            call.place("the tape", self._backend.index, self._backend.torch)
         return call
 
     @contextmanager
@@ -50,13 +50,13 @@ class Tape:
         # An overflow is no mistake here: it is how a loss scaler finds its scale.
         with call.running() as backend, np.errstate(all="ignore"):
             yield backend
-        self._place = call.device, call.torch_stream
+        self._backend = backend
 
     def _input(self, call: Arguments, name: str, x: Any) -> tuple[Array, Node]:
         if isinstance(x, Variable):
-            if x._node.tape is not self._token:
+            if x.node.tape is not self._token:
                 raise ValueError(f"{name} is from another tape: pass its .data, or watch that")
-            return x.data, x._node
+            return x.data, x.node
         if isinstance(x, Parameter):
             data = self._weight(call, name, x, ndim=None)
             return data, Node(self._token, data.dtype, x.requires_grad, x)
@@ -66,10 +66,10 @@ class Tape:
     def _weight(self, call: Arguments, name: str, parameter: Any, ndim: int | None = 1) -> Array:
         if not isinstance(parameter, Parameter):
             raise TypeError(f"{name} must be a Parameter, not {type(parameter).__name__}")
-        array, ledger = join(call, name, parameter), parameter._grad.ledger
+        array, sums = call.join(name, parameter.view), parameter.sums
         if ndim not in (None, array.ndim):
             raise ValueError(f"{name} has shape {array.shape}, but must be {ndim}-D")
-        self._weights.append((parameter, ledger, ledger.steps))
+        self._weights.append((parameter, sums, sums.steps))
         return array
 
     def _record(self, data: Array, needed: bool, derive: Callable[[Array], None]) -> Variable:
@@ -112,8 +112,8 @@ class Tape:
             expect_shape("grad", grad, data.shape, "like output")
         elif data.ndim:
             raise ValueError(f"output has shape {data.shape}: give a 0-d loss, or its grad=")
-        for parameter, ledger, steps in self._weights:
-            if ledger.steps != steps and parameter.requires_grad:
+        for parameter, sums, steps in self._weights:
+            if sums.steps != steps and parameter.requires_grad:
                 raise RuntimeError(f"{parameter} has been through a step since the forward pass")
         self._finished = True
         self._stores += [] if store is None else [store]
@@ -152,7 +152,7 @@ class Tape:
             if stores:
                 stores[0].put(x, dy, weight, bias, layout=layout)
             elif trains:
-                run_products(backend, [Product(x, dy, weight, bias, layout)])
+                Product(x, dy, weight, bias, layout).add()
 
         with self._running(call) as backend:
             x = backend.cast(x, w.dtype)
@@ -168,9 +168,9 @@ class Tape:
         def derive(dy: Array) -> None:
             if weight.requires_grad:
                 rows = backend.xp.ascontiguousarray(as_rows(backend.cast(dy, FLOAT32)))
-                buffer = weight._grad
-                backend.scatter_rows(buffer.open(backend), positions, rows, not buffer.filled)
-                buffer.close(backend)
+                total, empty = weight.sums.open(weight.index, backend)
+                backend.scatter_rows(total, positions, rows, empty)
+                weight.sums.commit(weight.index)
 
         with self._running(call) as backend:
             positions = _positions(backend, "indexes", indexes, len(table))
@@ -214,10 +214,10 @@ class Tape:
             inverse_deviation = 1 / backend.xp.sqrt(_row_mean(normal * normal) + eps)
             normal *= inverse_deviation
             if weight:
-                gain = backend.cast(weight._view.array, FLOAT32)
+                gain = backend.cast(weight.view.array, FLOAT32)
                 y = y * gain
             if bias:
-                y = y + backend.cast(bias._view.array, FLOAT32)
+                y = y + backend.cast(bias.view.array, FLOAT32)
             needed = node.needed or any(p.requires_grad for p in given.values())
             return self._record(backend.cast(y, x.dtype), needed, derive)
 
@@ -346,7 +346,7 @@ def _matmul(backend: Backend, x: Array, w: Array, bias: Array | None, wide: bool
     y = backend.empty((len(rows), w.shape[1]), FLOAT32 if wide else w.dtype)
     if bias is not None:
         y[...] = bias
-    backend.grad_add([GradAdd([(rows.T, w)], y, overwrite_matrix=bias is None)])
+    Product(rows.T, w, y, None, "in_out", multi_precision=False).add(set_matrix=bias is None)
     return y.reshape(*x.shape[:-1], w.shape[1])
 
 

@@ -4,19 +4,19 @@ from typing import Any
 
 from cuaccum.arrays import FLOAT32, Array
 from cuaccum.backend import Backend
-from cuaccum.parameter import Parameter
+from cuaccum.grads.parameter import Parameter
 
 
 class Variable:
     """An op's result or a watched array: `data`, and after `backward` a watched one's `grad`."""
 
     def __init__(self, data: Array, node: "Node") -> None:
-        self.data, self._node = data, node
+        self.data, self.node = data, node
 
     @property
     def grad(self) -> Array | None:
         """In the shape and dtype of `data`. None unless it is watched and `backward` reached it."""
-        return self._node.grad
+        return self.node.grad
 
     def __float__(self) -> float:
         return float(self.data)

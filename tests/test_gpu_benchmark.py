@@ -12,8 +12,8 @@ from benchmarks.gpu import Contestant
 from benchmarks.gpu_report import Row
 from cuaccum.arrays import BFLOAT16, CPU
 from cuaccum.backend import backend_for
-from cuaccum.cli.compare import WrongResult
-from cuaccum.cli.workload import Shape, Workload
+from cuaccum.testing.compare import WrongResult
+from cuaccum.testing.workload import Shape, Workload
 from tests.cli.processes import run_children_here, simulate_children
 
 TOY = gpu_steps.TOY_MODELS["toy"]

@@ -6,19 +6,19 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "cuaccum"
 LAYERS = [  # lowest first, as in docs/architecture.md
-    {"dlpack"},
+    {"dlpack", "torch_private", "rules"},
     {"arrays"},
-    {"tables"},
+    {"tables", "outlines"},
     {"backend"},
     {"cpu", "cuda"},
     {"arguments"},
-    {"parameter"},
-    {"products", "variable"},
-    {"ops", "dist"},
-    {"optim", "deferred"},
+    {"dist"},
+    {"grads"},
+    {"optim", "variable"},
     {"tape", "checkpoint"},
     {"__init__"},
-    {"torch", "cli"},
+    {"torch", "testing"},
+    {"cli"},
     {"__main__"},
 ]
 HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}
@@ -59,5 +59,6 @@ def test_no_module_imports_upwards_or_sideways():
 
 
 def test_there_is_no_cycle_inside_a_package():
-    graph = {module: set(imports(tree.body)) for module, tree in MODULES.items()}
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    graph = {module: set(imports(ast.walk(tree))) for module, tree in MODULES.items()}
     assert set(TopologicalSorter(graph).static_order()) == MODULES.keys()

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import cuaccum as ca
-from cuaccum.cli import equations as reference
-from cuaccum.cli.equations import Reference
+from cuaccum.testing import equations as reference
+from cuaccum.testing.equations import Reference
 from tests.support import (
     BF16,
     FLOATS,

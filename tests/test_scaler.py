@@ -22,7 +22,7 @@ def test_gradients_are_unscaled_exactly_once(device):
     opt = ca.AdamW([p], max_grad_norm=1, scaler=ca.LossScaler(128, growth_interval=1))
     give(device, [p], [[128 * 3, 128 * 4]])
     assert opt.step().grad_norm == 5
-    assert_close(device, opt._layout.segments[0][0].states[0], [0.06, 0.08])
+    assert_close(device, opt.shard.segments()[0].states[0], [0.06, 0.08])
 
 
 def test_the_largest_scale_stays_finite_and_still_trains(device):

@@ -8,108 +8,105 @@ from typing import Any, Protocol, runtime_checkable
 
 from cuaccum import arrays
 from cuaccum.checkpoint import folders, index, reading, writing
-from cuaccum.dist.agreement import disagreement, together
-from cuaccum.optim import state
-from cuaccum.optim.optimizer import Optimizer
+from cuaccum.dist.agreement import disagreement
+from cuaccum.optim import saved
+from cuaccum.optim.state import State
 
 __all__ = ["load", "save"]
 
 
 @runtime_checkable
-class Adapter(Protocol):
-    """A framework's optimizer that is built on one of ours, as those of cuaccum.torch are."""
+class Lender(Protocol):
+    """One of our optimizers, or a framework's that is built on one."""
 
-    def _lend_core(self, loading: bool) -> AbstractContextManager[Optimizer]: ...
+    def lend(self, loading: bool) -> AbstractContextManager[State]: ...
 
 
-def save(folder: str | os.PathLike[str], opt: Optimizer | Adapter) -> None:
+def save(folder: str | os.PathLike[str], opt: Lender) -> None:
     """Write the weights and the optimizer's state to `folder`, replacing its checkpoint.
 
     However the call ends, the folder holds the old checkpoint or the new one, whole. Other files
     in it are left alone. Gradients are not saved. Collective: each rank writes its own share.
     """
-    if isinstance(opt, Adapter):
-        with opt._lend_core(loading=False) as core:
-            return save(folder, core)
-    _check_optimizer(opt)
-    comms = comm, _ = opt._ranks.comm, opt._ranks.model_comm
-    with together(*comms):
+    with _lender(opt).lend(loading=False) as state:
+        _save(folder, state)
+
+
+def _save(folder: object, state: State) -> None:
+    topology, comm = state.topology, state.topology.comm
+    with topology.together():
         path = _path(folder)
-        opt._refuse_if_waiting("save")
-        state.refuse_inside_window(opt, "save")
-        with opt._running():
-            description = state.describe(opt)
+        state.refuse_if_waiting("save")
+        state.refuse_inside_window("save")
+        with state.running():
+            description = saved.describe(state)
         writing.check_keys(description["parameters"])
-    token = _from_leaders(opt, secrets.token_hex(8))[0]
-    stage, stages = opt._ranks.stage, opt._ranks.stages
+    token = topology.from_leaders(secrets.token_hex(8))[0]
+    stage, stages = topology.stage, topology.stages
 
     with ExitStack() as held:
         # Stages take turns, so that of those that share a folder the first commits for all.
         for turn in range(stages):
-            with together(*comms):
+            with topology.together():
                 if comm.rank == 0 and turn == stage and folders.claimant(path, token, turn) is None:
                     held.enter_context(folders.claimed(path, token, stage))
-        with together(*comms):
+        with topology.together():
             committer = folders.claimant(path, token, stage)
             if committer is None:
                 raise ValueError(
                     f"folder must be one that all ranks share, but {path} on rank {comm.rank} "
                     "is not rank 0's"
                 )
-            files = writing.write_share(opt, path, folders.stem(token, stage, comm.rank))
+            files = writing.write_share(state, path, folders.stem(token, stage, comm.rank))
         files = [file for share in comm.gather_objects(files) for file in share]
-        entry = index.stage_entry(opt, stage, description, files) if comm.rank == 0 else None
-        entries = _from_leaders(opt, (committer, entry))
-        with together(*comms):
+        entry = index.stage_entry(state, description, files) if comm.rank == 0 else None
+        entries = topology.from_leaders((committer, entry))
+        with topology.together():
             if comm.rank == 0 and committer == stage:
                 folders.commit(path, token, stage, [e for by, e in entries if by == stage])
 
 
-def load(folder: str | os.PathLike[str], opt: Optimizer | Adapter) -> None:
+def load(folder: str | os.PathLike[str], opt: Lender) -> None:
     """Set the weights and the optimizer's state from `folder`, and drop the gradients.
 
     Any device and number of ranks may have saved it. Damage or a misfit is a ValueError, and a
     folder with no checkpoint a FileNotFoundError; neither changes anything. Collective.
     """
-    if isinstance(opt, Adapter):
-        with opt._lend_core(loading=True) as core:
-            return load(folder, core)
-    _check_optimizer(opt)
-    comms = comm, _ = opt._ranks.comm, opt._ranks.model_comm
-    stage, stages = opt._ranks.stage, opt._ranks.stages
+    with _lender(opt).lend(loading=True) as state:
+        _load(folder, state)
+
+
+def _load(folder: object, state: State) -> None:
+    topology, comm = state.topology, state.topology.comm
+    stage, stages = topology.stage, topology.stages
     with ExitStack() as held:
-        with together(*comms):
+        with topology.together():
             path = _path(folder)
-            state.refuse_load(opt)
+            saved.refuse_load(state)
             if comm.rank == 0:
                 held.enter_context(folders.kept_unchanged(path))
-        with together(*comms):
+        with topology.together():
             entry = index.choose(index.read(path), stage, stages, path)
-            saved = state.match(opt, entry.description)
+            found = saved.match(state, entry.description)
             for file in entry.files[comm.rank :: comm.size]:
                 reading.verify(path, file)
         problem = disagreement(comm, {"the checkpoint's first file": entry.files[:1]})
-        with together(*comms):
+        with topology.together():
             if problem:
                 raise ValueError(f"folder must be one that all ranks share, but {problem}")
-        state.require_agreement(opt, saved)
-        with together(*comms):
-            reader = reading.Reader(opt, saved, path, entry.files)
-        with state.restoring(opt, saved):
-            arrays.mark_written(opt._tensors)
+        saved.agree(state, found)
+        with topology.together():
+            reader = reading.Reader(state, found, path, entry.files)
+        with saved.restoring(state, found):
+            arrays.mark_written(state.torch_tensors)
             reader.fill()
 
 
-def _from_leaders(opt: Optimizer, value: Any) -> list[Any]:
-    """Collective. For each stage of `model_comm`, the value on its rank 0."""
-    own = opt._ranks.stage, opt._ranks.comm.gather_objects(value)[0]
-    return list(dict(opt._ranks.model_comm.gather_objects(own)).values())
-
-
-def _check_optimizer(opt: Any) -> None:
-    if not isinstance(opt, Optimizer):
+def _lender(opt: object) -> Lender:
+    if not isinstance(opt, Lender):
         kind = type(opt)
         raise TypeError(f"opt must be a cuaccum.Optimizer, not {kind.__module__}.{kind.__name__}")
+    return opt
 
 
 def _path(folder: Any) -> Path:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuaccum import arrays
-from cuaccum.optim.optimizer import Optimizer
-from cuaccum.optim.state import VERSION, check_version, item
+from cuaccum.optim.saved import VERSION, check_version, item
+from cuaccum.optim.state import State
 
 NAME = "cuaccum-index.json"
 FORMAT = "cuaccum-checkpoint"
@@ -33,16 +33,15 @@ class Stage(NamedTuple):
 
 
 def stage_entry(
-    opt: Optimizer, model_rank: int, description: Mapping[str, Any], files: Sequence[DataFile]
+    state: State, description: Mapping[str, Any], files: Sequence[DataFile]
 ) -> dict[str, Any]:
-    entries = zip(description["parameters"].items(), opt._parameters, strict=True)
     parameters = [  # a list, as JSON has no integer keys
-        {"key": key, **entry, "axis_order": list(arrays.axis_order(parameter._view.array))}
-        for (key, entry), parameter in entries
+        {"key": key, **entry, "axis_order": list(arrays.axis_order(state.weight(tensor)))}
+        for tensor, (key, entry) in enumerate(description["parameters"].items())
     ]
     return {
-        "model_rank": model_rank,
-        "model_size": opt._ranks.stages,
+        "model_rank": state.topology.stage,
+        "model_size": state.topology.stages,
         "state": {**description, "parameters": parameters},
         "files": [file._asdict() for file in files],
     }

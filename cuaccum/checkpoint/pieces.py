@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from cuaccum.arrays import BFLOAT16, FLOAT16, FLOAT32, Array
 
-WEIGHT = "weight"
 DTYPE_NAMES = {FLOAT16: "F16", BFLOAT16: "BF16", FLOAT32: "F32"}  # as safetensors has them
 PIECE_ELEMENTS = 1 << 21  # the most that is converted or copied at a time
 
@@ -15,9 +14,8 @@ def piece_name(key: str | int, field: str, start: int) -> str:
     return f"{key}:{field}:{start}"
 
 
-def steps(start: int, stop: int) -> Iterator[tuple[int, int]]:
-    for low in range(start, stop, PIECE_ELEMENTS):
-        yield low, min(low + PIECE_ELEMENTS, stop)
+def steps(run: range) -> Iterator[range]:
+    return (run[low : low + PIECE_ELEMENTS] for low in range(0, len(run), PIECE_ELEMENTS))
 
 
 def same_order(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:

@@ -1,9 +1,8 @@
 """Checks a checkpoint's data files, then copies from them what this rank holds."""
 
 import zlib
-from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,12 +11,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from cuaccum import arrays
-from cuaccum.arrays import FLOAT32, Array
+from cuaccum.arrays import FLOAT32
 from cuaccum.backend import to_device
 from cuaccum.checkpoint.index import DataFile, plain_file_size
-from cuaccum.checkpoint.pieces import DTYPE_NAMES, WEIGHT, boxes, copy_overlap, same_order, steps
-from cuaccum.optim import state
-from cuaccum.optim.optimizer import Optimizer
+from cuaccum.checkpoint.pieces import DTYPE_NAMES, boxes, copy_overlap, same_order, steps
+from cuaccum.optim.saved import Saved, item, keys
+from cuaccum.optim.state import WEIGHT, State
 
 _CHECKSUM_BYTES = 1 << 18  # stays in the cache between the read and the sum
 
@@ -50,15 +49,13 @@ class Piece(NamedTuple):
 class Reader:
     """Construction checks that the files' pieces fill this rank's arrays, each element once."""
 
-    def __init__(
-        self, opt: Optimizer, saved: state.Saved, folder: Path, files: Sequence[DataFile]
-    ) -> None:
-        self._opt, self._keys = opt, state.keys(opt)
-        self._weights = [parameter._view.array for parameter in opt._parameters]
+    def __init__(self, state: State, saved: Saved, folder: Path, files: Sequence[DataFile]) -> None:
+        self._state, self._keys = state, keys(state)
+        self._weights = [parameter.view.array for parameter in state.parameters]
         self._tensors = {str(key): tensor for tensor, key in enumerate(self._keys)}
         self._fields: list[tuple[str, ...]] = [(WEIGHT,)] * len(self._keys)
         for tensor in saved.with_state:
-            self._fields[tensor] += state.fields(opt, tensor)
+            self._fields[tensor] += state.fields(tensor)
         self._other_orders: dict[int, list[int]] = {}
         for tensor, entry in enumerate(saved.entries):
             self._note_order(tensor, entry)
@@ -69,16 +66,20 @@ class Reader:
 
     def _note_order(self, tensor: int, entry: Any) -> None:
         weight, label = self._weights[tensor], f"saved parameter {self._keys[tensor]!r}"
-        order = state.item(entry, "axis_order", label, list)
+        order = item(entry, "axis_order", label, list)
         if any(type(axis) is not int for axis in order) or sorted(order) != [*range(weight.ndim)]:
             raise ValueError(f"{label} has the axis_order {order}, which is no order of its axes")
         if not same_order(weight.shape, order, arrays.axis_order(weight)):
             self._other_orders[tensor] = order
 
-    def _needs_all(self, tensor: int, field: str) -> bool:
-        """Or may do: a frozen tensor is not cut into shards until the load goes ahead."""
-        placed = self._opt._layout.segments
-        return field == WEIGHT or tensor in self._other_orders or tensor not in placed
+    def _needed(self, tensor: int, field: str) -> range:
+        """Or may be: a frozen tensor is not cut into shards until the load goes ahead."""
+        everything = tensor in self._other_orders or tensor not in self._state.pieces
+        return self._state.held(tensor, WEIGHT if everything else field)
+
+    def _needed_of(self, piece: Piece) -> range:
+        needed = self._needed(piece.tensor, piece.field)
+        return range(max(piece.start, needed.start), min(piece.stop, needed.stop))
 
     def _scan(self, path: Path) -> list[Piece]:
         """The file's pieces that this rank needs."""
@@ -88,7 +89,7 @@ class Reader:
                 pieces = [self._piece(path, name, file.get_slice(name)) for name in names]
         except SafetensorError as error:
             raise ValueError(f"{path} is not a safetensors file: {error}") from None
-        return [p for p in pieces if self._needs_all(p.tensor, p.field) or any(self._overlaps(p))]
+        return [p for p in pieces if self._needed_of(p)]
 
     def _piece(self, path: Path, name: str, stored: Any) -> Piece:
         key, field, start = ["", "", *name.rsplit(":", 2)][-3:]
@@ -104,22 +105,6 @@ class Reader:
             )
         return Piece(name, tensor, field, int(start), int(start) + shape[0])
 
-    def _overlaps(self, piece: Piece) -> Iterator[tuple[int, Array]]:
-        """This rank's memory for the piece's elements, as (first element, array)."""
-        if piece.field == WEIGHT:
-            yield piece.start, arrays.flat(self._weights[piece.tensor])[piece.start : piece.stop]
-            return
-        segments = self._opt._layout.segments[piece.tensor]
-        first = bisect_right(segments, piece.start, key=lambda s: s.start + s.weight.size)
-        for segment in segments[first:]:
-            if segment.start >= piece.stop:
-                return
-            start, held = (
-                max(segment.start, piece.start),
-                state.held(self._opt, segment, piece.field),
-            )
-            yield start, held[start - segment.start : piece.stop - segment.start]
-
     def _check_coverage(self, folder: Path) -> None:
         by_field: defaultdict[tuple[int, str], list[Piece]] = defaultdict(list)
         for pieces in self._pieces.values():
@@ -128,12 +113,8 @@ class Reader:
         for tensor, fields in enumerate(self._fields):
             for field in fields:
                 pieces = sorted(by_field[tensor, field], key=lambda p: (p.start, p.stop))
-                if self._needs_all(tensor, field):
-                    needed = self._weights[tensor].size
-                    found = sum(piece.stop - piece.start for piece in pieces)
-                else:
-                    needed = sum(s.weight.size for s in self._opt._layout.segments[tensor])
-                    found = sum(part.size for p in pieces for _, part in self._overlaps(p))
+                found = sum(len(self._needed_of(piece)) for piece in pieces)
+                needed = len(self._needed(tensor, field))
                 if found != needed or any(a.stop > b.start for a, b in pairwise(pieces)):
                     raise ValueError(
                         f"the files in {folder} lack or repeat elements of the {field} of "
@@ -149,20 +130,21 @@ class Reader:
                         copy(piece, file.get_slice(piece.name))
 
     def _copy(self, piece: Piece, stored: Any) -> None:
-        for first, target in self._overlaps(piece):
-            skipped = first - piece.start
-            for low, high in steps(0, target.size):
-                self._opt._backend.upload(target[low:high], stored[skipped + low : skipped + high])
+        for run in steps(self._needed_of(piece)):
+            values = stored[run.start - piece.start : run.stop - piece.start]
+            self._state.write(piece.tensor, piece.field, run.start, values)
 
     def _reorder(self, piece: Piece, stored: Any) -> None:
-        weight = self._weights[piece.tensor]
-        shape, order = weight.shape, arrays.axis_order(weight)
-        # As integers, so that no copy can touch the bits of a NaN.
-        bits = np.dtype(f"u{weight.itemsize if piece.field == WEIGHT else FLOAT32.itemsize}")
-        held = self._overlaps(piece._replace(start=0, stop=weight.size))
-        targets = [box for first, run in held for box in boxes(run.view(bits), first, shape, order)]
-        for low, high in steps(0, piece.stop - piece.start) if targets else ():
-            run = to_device(self._opt._backend, stored[low:high].view(bits))
-            for source in boxes(run, piece.start + low, shape, self._other_orders[piece.tensor]):
+        state, weight = self._state, self._weights[piece.tensor]
+        held = state.held(piece.tensor, piece.field)
+        memory = state.view(piece.tensor, piece.field, held)
+        bits = np.dtype(f"u{memory.itemsize}")  # so that no copy can touch the bits of a NaN
+        targets = list(
+            boxes(memory.view(bits), held.start, weight.shape, arrays.axis_order(weight))
+        )
+        order = self._other_orders[piece.tensor]
+        for run in steps(range(piece.stop - piece.start)) if targets else ():
+            values = to_device(state.backend, stored[run.start : run.stop].view(bits))
+            for source in boxes(values, piece.start + run.start, weight.shape, order):
                 for target in targets:
                     copy_overlap(target, source)

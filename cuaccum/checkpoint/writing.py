@@ -5,23 +5,23 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from cuaccum import arrays
 from cuaccum.arrays import Array
 from cuaccum.checkpoint.folders import write_durably
 from cuaccum.checkpoint.index import DataFile
-from cuaccum.checkpoint.pieces import DTYPE_NAMES, WEIGHT, piece_name, steps
-from cuaccum.optim import state
-from cuaccum.optim.optimizer import Optimizer
+from cuaccum.checkpoint.pieces import DTYPE_NAMES, piece_name, steps
+from cuaccum.optim import saved
+from cuaccum.optim.state import WEIGHT, State
 
 FILE_BYTES = 1 << 25  # a few times this is the host memory that a save needs
 FILE_PIECES = 1 << 12
 _WRITERS = 2
 
 
-def check_keys(keys: Iterable[state.Key]) -> None:
+def check_keys(keys: Iterable[saved.Key]) -> None:
     """A safetensors header is UTF-8. Any other name could be written, but never read back."""
     for key in keys:
         try:
@@ -32,11 +32,11 @@ def check_keys(keys: Iterable[state.Key]) -> None:
             ) from None
 
 
-def write_share(opt: Optimizer, folder: Path, stem: str) -> list[DataFile]:
+def write_share(state: State, folder: Path, stem: str) -> list[DataFile]:
     written: list[Future[DataFile]] = []
     # Files are checksummed, written and flushed while the next is collected.
-    with ThreadPoolExecutor(_WRITERS) as writers, opt._running():
-        for number, batch in enumerate(_batches(_own_pieces(opt))):
+    with ThreadPoolExecutor(_WRITERS) as writers, state.running():
+        for number, batch in enumerate(_batches(_own_pieces(state))):
             if number >= _WRITERS:
                 written[number - _WRITERS].result()
             written.append(writers.submit(_write, folder / f"{stem}-{number}.safetensors", batch))
@@ -45,7 +45,7 @@ def write_share(opt: Optimizer, folder: Path, stem: str) -> list[DataFile]:
 
 def _write(path: Path, pieces: Mapping[str, Array]) -> DataFile:
     """A safetensors file. The library would copy the data twice before it could be checksummed."""
-    header, blocks, size = {}, [], 0
+    header, blocks, size = {}, list[Any](), 0
     for name, values in sorted(pieces.items(), key=lambda piece: -piece[1].itemsize):  # aligned
         header[name] = {
             "dtype": DTYPE_NAMES[values.dtype],
@@ -77,21 +77,19 @@ def _batches(pieces: Iterable[tuple[str, Array]]) -> Iterator[dict[str, Array]]:
         yield batch
 
 
-def _own_pieces(opt: Optimizer) -> Iterator[tuple[str, Array]]:
-    download, comm, keys = opt._backend.download, opt._ranks.comm, state.keys(opt)
-
+def _own_pieces(state: State) -> Iterator[tuple[str, Array]]:
+    comm, runs = state.topology.comm, []
     # Every rank has all the weights, so each takes an equal run of them, laid end to end.
-    weights = [arrays.flat(parameter._view.array) for parameter in opt._parameters]
-    total = sum(weight.size for weight in weights)
-    low, high = (total * rank // comm.size for rank in (comm.rank, comm.rank + 1))
-    for key, weight in zip(keys, weights, strict=True):
-        for start, stop in steps(max(low, 0), min(high, weight.size)):
-            yield piece_name(key, WEIGHT, start), download(weight[start:stop])
-        low, high = low - weight.size, high - weight.size
+    sizes = [parameter.view.array.size for parameter in state.parameters]
+    low, high = (sum(sizes) * rank // comm.size for rank in (comm.rank, comm.rank + 1))
+    for tensor, size in enumerate(sizes):
+        runs.append((tensor, WEIGHT, range(max(low, 0), min(high, size))))
+        low, high = low - size, high - size
+    if comm.rank < state.topology.shards.size:  # the first copy of the state
+        runs += [(i, f, state.held(i, f)) for i in sorted(state.pieces) for f in state.fields(i)]
 
-    first_replica = comm.rank < opt._ranks.shards.size
-    for segment in opt._layout.all_segments() if first_replica else ():
-        for field in state.fields(opt, segment.tensor):
-            for start, stop in steps(0, segment.weight.size):
-                name = piece_name(keys[segment.tensor], field, segment.start + start)
-                yield name, download(state.current(opt, segment, field, slice(start, stop)))
+    keys = saved.keys(state)
+    for tensor, field, run in runs:
+        for part in steps(run):
+            values = state.backend.download(state.read(tensor, field, part))
+            yield piece_name(keys[tensor], field, part.start), values

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cuaccum.arrays import FLOATS
 from cuaccum.cli import check, info, tune
 from cuaccum.cli.options import Refusal, device, positive, seconds, shape
-from cuaccum.cli.workload import LAYOUTS
+from cuaccum.testing.workload import LAYOUTS
 
 
 def _parser() -> argparse.ArgumentParser:

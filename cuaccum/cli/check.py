@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from cuaccum.arrays import CPU, DTYPE_CODES, FLOAT16, device_name
 from cuaccum.backend import Backend, backend_for
-from cuaccum.cli import check_products, check_tensors, devices, info
-from cuaccum.cli.isolation import isolated
+from cuaccum.cli import devices, info
 from cuaccum.cli.options import Refusal
+from cuaccum.testing import check_products, check_tensors
+from cuaccum.testing.isolation import isolated
 
 _LINE = "{:<17}  {:<7}  {:>5}  {:>7}  {}"
 

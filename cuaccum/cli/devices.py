@@ -52,7 +52,7 @@ def require_gpu(index: int) -> "CudaBackend":
 
     if index >= (count := cupy.cuda.runtime.getDeviceCount()):
         raise Refusal(f"there is no cuda:{index}: the last GPU is cuda:{count - 1}")
-    gpu = backend(index)
+    gpu = backend(index, False)
     assert isinstance(gpu, CudaBackend)
     return gpu
 
@@ -60,6 +60,6 @@ def require_gpu(index: int) -> "CudaBackend":
 def kernel_obstacles(gpu: "CudaBackend", dtype: Dtype) -> dict[str, str | None]:
     """For each grad-add kernel, why it serves no inputs of this dtype here, or None."""
     from cuaccum.cuda.grad_add.choice import KERNELS, obstacle
-    from cuaccum.cuda.grad_add.products import Work
+    from cuaccum.cuda.grad_add.work import Work
 
     return {kernel: obstacle(kernel, gpu, Work(dtype, [], [])) for kernel in KERNELS}

@@ -5,7 +5,7 @@ import re
 from argparse import ArgumentTypeError
 
 from cuaccum.arrays import CPU
-from cuaccum.cli.workload import Shape
+from cuaccum.testing.workload import Shape
 
 
 class Refusal(Exception):

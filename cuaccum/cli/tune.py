@@ -8,11 +8,11 @@ import numpy as np
 
 from cuaccum.arrays import CPU, Dtype
 from cuaccum.cli import check, devices, info
-from cuaccum.cli.isolation import isolated
 from cuaccum.cli.options import Refusal
 from cuaccum.cli.table import microseconds, table
-from cuaccum.cli.timing import Timer, Times, l2_bytes
-from cuaccum.cli.workload import LAYOUTS, Shape, Workload, pinned
+from cuaccum.testing.isolation import isolated
+from cuaccum.testing.timing import Timer, Times, l2_bytes
+from cuaccum.testing.workload import LAYOUTS, Shape, Workload, pinned
 
 if TYPE_CHECKING:
     from cuaccum.cuda import CudaBackend
@@ -38,15 +38,15 @@ def time_kernel(
     device: int, kernel: str, dtype: Dtype, trials: Sequence[Trial], rounds: int
 ) -> Iterator[tuple[Trial, Times]]:
     """Each trial that the kernel can serve, verified and then timed."""
-    from cuaccum.cuda.grad_add import candidates
+    from cuaccum.cuda.grad_add import candidates, describe
 
     gpu = devices.require_gpu(device)
     with gpu.activated():
         timer = Timer(gpu, rounds)
         for trial in trials:
-            if kernel in candidates(gpu, [trial.shape.blank_job(gpu, dtype, trial.layout)]):
+            if kernel in candidates(gpu, describe(dtype, *trial.shape.job(dtype, trial.layout))):
                 workload = Workload(gpu, trial.shape, dtype, trial.layout, l2_bytes(gpu))
-                calls = workload.verified_calls(partial(pinned, gpu, kernel))
+                calls = workload.verified_calls(partial(pinned, kernel))
                 yield trial, timer.times(calls, capturable=False)
                 del calls
 
@@ -65,21 +65,20 @@ def fastest(timings: Timings, trials: Sequence[Trial]) -> str | None:
 def _store(
     gpu: "CudaBackend", dtype: Dtype, trials: Sequence[Trial], timings: Timings
 ) -> dict[Trial, str]:
-    from cuaccum.cuda.grad_add import record_winner, tuned
-    from cuaccum.cuda.grad_add.products import describe
+    from cuaccum.cuda.grad_add import describe, record_winner, tuned
 
     # Trials of one class share a stored winner, so they must choose it together.
     classes: dict[str, list[Trial]] = {}
     for trial in trials:
         if fastest(timings, [trial]):
-            work = describe([trial.shape.blank_job(gpu, dtype, trial.layout)], dtype)
+            work = describe(dtype, *trial.shape.job(dtype, trial.layout))
             classes.setdefault(tuned.shape_class(work), []).append(trial)
     winners: dict[Trial, str] = {}
     for members in classes.values():
         if winner := fastest(timings, members):
             shape, layout = members[0]
             try:
-                record_winner(gpu, [shape.blank_job(gpu, dtype, layout)], winner)
+                record_winner(gpu, describe(dtype, *shape.job(dtype, layout)), winner)
             except OSError as error:
                 raise Refusal(
                     f"cannot write {tuned.path(gpu.name)} ({error}): set CUACCUM_CACHE_DIR"

@@ -1,7 +1,6 @@
 """The CPU back end: the same operations as the CUDA one, in Numba."""
 
 import math
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -9,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from cuaccum.arrays import CPU, Array, Dtype, address
-from cuaccum.backend import Backend, Scalar, StepKernels
+from cuaccum.backend import Backend, Launch, Scalar, StepKernels
 from cuaccum.cpu import convert, grad_add, multi_tensor, tape_kernels, threads
 from cuaccum.cpu.step import CpuStep
-from cuaccum.tables import GradAdd, Rule, StepArrays, Table
+from cuaccum.rules import Rule
+from cuaccum.tables import GradAdd, StepArrays, Table
 
 _ALIGNMENT = 128
 
@@ -21,11 +21,12 @@ class CpuBackend:
     xp: Any = np
     index = CPU
 
-    def __init__(self) -> None:
+    def __init__(self, torch: bool) -> None:
+        self.torch = torch
         self.name = f"CPU, {threads.thread_count()} thread{'s' * (threads.thread_count() > 1)}"
 
-    def activated(self, torch_stream: bool = False) -> AbstractContextManager[object]:
-        return threads.on_torchs_threads() if torch_stream else nullcontext()
+    def activated(self) -> AbstractContextManager[object]:
+        return threads.on_torchs_threads() if self.torch else nullcontext()
 
     # Work on the CPU is done when its call returns, so there is nothing to order or to hold.
     def stream(self) -> None: ...
@@ -56,11 +57,10 @@ class CpuBackend:
     def download(self, array: Array) -> Array:
         return array.copy()
 
-    def grad_add(self, jobs: Sequence[GradAdd], kernel: str = "auto") -> None:
+    def plan(self, dtype: Dtype, jobs: tuple[GradAdd, ...], kernel: str) -> Launch:
         if kernel != "auto":
             raise ValueError(f"kernel must be 'auto' for arrays on the CPU, not {kernel!r}")
-        for job in jobs:
-            grad_add.grad_add(job)
+        return grad_add.plan(self, dtype, jobs)
 
     def scatter_rows(self, table: Array, indexes: Array, rows: Array, overwrite: bool) -> None:
         if overwrite:
@@ -87,5 +87,5 @@ class CpuBackend:
 
 
 @cache
-def backend(device: int) -> Backend:
-    return CpuBackend()
+def backend(device: int, torch: bool) -> Backend:
+    return CpuBackend(torch)

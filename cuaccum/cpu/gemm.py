@@ -9,22 +9,26 @@ which makes it several times slower on a busy machine.
 """
 
 import threading
+from array import array
 from collections.abc import Sequence
 from functools import lru_cache
+from struct import Struct
 from typing import Any
 
 import numpy as np
 
-from cuaccum.arrays import DTYPE_CODES, Array, address
+from cuaccum.arrays import DTYPE_CODES, Dtype, address
+from cuaccum.backend import Backend
 from cuaccum.cpu import threads
 from cuaccum.cpu.atomics import fetch_add
 from cuaccum.cpu.convert import convert_run
 from cuaccum.cpu.jit import inlined, kernel, subroutine
 from cuaccum.cpu.lanes import LANES, repeat
-from cuaccum.cpu.memory import FLOAT32, load_fp32, prefetch, store_fp32
+from cuaccum.cpu.memory import FLOAT32, load_fp32, pointer_to, prefetch, store_fp32
 from cuaccum.cpu.packing import pack, rows_per_line
 from cuaccum.cpu.sharing import share, this_call
 from cuaccum.cpu.tiles import LINE, SPAN, multiply_tiles, tiles_at_once, unpair
+from cuaccum.tables import OUTPUT_NUMBERS, TERM_NUMBERS, GradAdd
 
 PANEL = 256  # lines that are summed in registers before the sum is added to the matrix
 _BLOCK = 1 << 16  # elements of a packed operand that stay in the second-level cache
@@ -36,14 +40,19 @@ _LEFT_BYTES = 4 * _MAX_HEIGHT * (PANEL + _SLACK)
 _RIGHT_BYTES = 4 * (_BLOCK + _MAX_WIDTH * _SLACK)
 _SUMS_BYTES = 4 * _MAX_HEIGHT * (_MAX_WIDTH + LANES)  # a 16-bit block, until it is rounded
 _WORKSPACE_BYTES = LANES * LINE + _LEFT_BYTES + _RIGHT_BYTES + _SUMS_BYTES
-_ROWS, _LEFT, _RIGHT = 0, 1, 4  # a term's fields; an operand is an address and two byte strides
-
-_own = threading.local()
+_LEFT, _RIGHT = 0, 1
+_JOB_HEADER, _CALL_HEADER = 6, 5 + OUTPUT_NUMBERS  # the words before the terms' own
 
 
 @inlined
-def _corner(term: Array, side: int, row: int, column: int) -> tuple[int, int, int]:
-    start, row_stride, column_stride = term[side], term[side + 1], term[side + 2]
+def _rows(call: Any, term: int) -> Any:
+    return call[_CALL_HEADER + TERM_NUMBERS * term]
+
+
+@inlined
+def _corner(job: Any, call: Any, term: int, side: int, row: int, column: int) -> Any:
+    start, at = call[_CALL_HEADER + TERM_NUMBERS * term + 1 + side], _JOB_HEADER + 4 * term
+    row_stride, column_stride = job[at + 2 * side], job[at + 2 * side + 1]
     return start + row * row_stride + column * column_stride, row_stride, column_stride
 
 
@@ -92,24 +101,24 @@ def _multiply(
 
 
 @kernel
-def _add_blocks(
-    team: int, terms: Array, dtype: int, outputs: Any, sizes: Any, workspaces: int, counters: Array
-) -> None:
+def _add_blocks(team: int, job_at: int, call_at: int) -> None:
     if team:
         share(team, this_call())
         return
-    matrix, matrix_dtype, overwrite_matrix, bias, overwrite_bias, bias_of_left = outputs
-    height, width, block_height, block_width = sizes
+    job, call = pointer_to(job_at, np.int64), pointer_to(call_at, np.int64)
+    dtype, matrix_dtype, bias_of_left, height, width = job[0], job[1], job[2], job[3], job[4]
+    workspaces, block_height, block_width = call[2], call[3], call[4]
+    matrix, overwrite_matrix, bias, overwrite_bias = call[5], call[6] != 0, call[7], call[8] != 0
     per_line, all_lines = rows_per_line(dtype), 0
-    for term in range(len(terms)):
-        all_lines += -(-terms[term, _ROWS] // per_line)
+    for term in range(job[5]):
+        all_lines += -(-_rows(call, term) // per_line)
     paired = per_line == 2
-    tile = workspaces + fetch_add(counters, 1, 1) * _WORKSPACE_BYTES
+    tile = workspaces + fetch_add(call, 1, 1) * _WORKSPACE_BYTES
     left = tile + LANES * LINE
     right, strip = left + _LEFT_BYTES, (min(PANEL, all_lines) + _SLACK) * LINE
     across = (width + block_width - 1) // block_width
     while True:
-        index = fetch_add(counters, 0, 1)
+        index = fetch_add(call, 0, 1)
         top, side = index // across * block_height, index % across * block_width
         if top >= max(height, 1):
             return
@@ -127,15 +136,15 @@ def _add_blocks(
             depth, filled = min(PANEL, all_lines - done), 0
             while filled < depth:  # short terms share a panel
                 rows, at = (
-                    min((depth - filled) * per_line, terms[term, _ROWS] - taken),
+                    min((depth - filled) * per_line, _rows(call, term) - taken),
                     filled * LINE,
                 )
-                source = _corner(terms[term], _LEFT, taken, top)
+                source = _corner(job, call, term, _LEFT, taken, top)
                 pack(left + at, strip, tile, source, dtype, rows, tall)
-                source = _corner(terms[term], _RIGHT, taken, side)
+                source = _corner(job, call, term, _RIGHT, taken, side)
                 pack(right + at, strip, tile, source, dtype, rows, wide)
                 filled, taken = filled - (-rows // per_line), taken + rows
-                if taken == terms[term, _ROWS]:
+                if taken == _rows(call, term):
                     term, taken = term + 1, 0
             if bias and (side if bias_of_left else top) == 0:
                 first, packed, count = (top, left, tall) if bias_of_left else (side, right, wide)
@@ -150,16 +159,17 @@ def _add_blocks(
             )
 
 
-def _workspaces() -> int:
+class _Workspaces(threading.local):
     """Room for every thread that may help this one. Pages that are never used cost nothing."""
-    if not hasattr(_own, "start"):
-        _own.memory = np.empty(threads.thread_count() * _WORKSPACE_BYTES + LINE, np.uint8)
-        _own.start = address(_own.memory) + -address(_own.memory) % LINE
-    start: int = _own.start
-    return start
+
+    def __init__(self) -> None:
+        self._memory = np.empty(threads.thread_count() * _WORKSPACE_BYTES + LINE, np.uint8)
+        self.start = address(self._memory) + -address(self._memory) % LINE
 
 
-@lru_cache(1024)
+_workspaces = _Workspaces()
+
+
 def _block_shape(rows: int, height: int, width: int, workers: int) -> tuple[int, int]:
     """As large as the cache allows, but with a few blocks for each thread."""
     limits = _MAX_HEIGHT, min(_MAX_WIDTH, _BLOCK // min(PANEL, rows))
@@ -173,35 +183,35 @@ def _block_shape(rows: int, height: int, width: int, workers: int) -> tuple[int,
     return -(-tall // down) * LANES, -(-wide // across) * SPAN * LANES
 
 
-def _with_dense_axis(operand: Array) -> Array:
-    return operand if operand.itemsize in operand.strides else operand.copy()
-
-
-def add_products(
-    terms: Sequence[tuple[Array, Array]],
-    matrix: Array | None,
-    bias: Array | None,
-    bias_of_left: bool,
-    overwrite_matrix: bool,
-    overwrite_bias: bool,
-) -> None:
-    """As `GradAdd`, with no term or output empty and an fp32 bias.
-
-    Without a matrix, the bias is of the right.
-    """
-    operands = [(_with_dense_axis(left), _with_dense_axis(right)) for left, right in terms]
-    table = [(len(a), address(a), *a.strides, address(b), *b.strides) for a, b in operands]
-    rows = sum(len(left) for left, _ in terms)
-    height, width = (0, terms[0][1].shape[1]) if matrix is None else matrix.shape
-    outputs = (
-        *((0, FLOAT32) if matrix is None else (address(matrix), DTYPE_CODES[matrix.dtype])),
-        bool(overwrite_matrix),
-        0 if bias is None else address(bias),
-        bool(overwrite_bias),
-        bool(bias_of_left),
-    )
-    # In a step's elements: each takes about as long as 32 multiply-adds.
+@lru_cache(4096)
+def _division(rows: int, height: int, width: int) -> tuple[int, int, int]:
+    """The work, in a step's elements of about 32 multiply-adds each, and the blocks' shape."""
     work = (rows + LANES) * (height + LANES) * width // 32
-    sizes = height, width, *_block_shape(rows, height, width, threads.workers_for(work))
-    arguments = np.array(table, np.int64), DTYPE_CODES[terms[0][0].dtype], outputs, sizes
-    threads.run(work, _add_blocks, *arguments, _workspaces(), np.zeros(2, np.int64))
+    return work, *_block_shape(rows, height, width, threads.workers_for(work))
+
+
+class Gemm:
+    """A job whose operands each have a dense axis, and whose bias is fp32."""
+
+    def __init__(self, backend: Backend, dtype: Dtype, job: GradAdd, with_no_rows: Any) -> None:
+        self._backend, self._with_no_rows = backend, with_no_rows
+        self._height, self._width = 0 if job.matrix is None else job.p, job.q
+        dtypes = DTYPE_CODES[dtype], FLOAT32 if job.matrix is None else DTYPE_CODES[job.matrix]
+        header = *dtypes, job.bias_of_left, self._height, self._width, len(job.terms)
+        self._job = array("q", (*header, *(stride for term in job.terms for stride in term)))
+        self._job_at = self._job.buffer_info()[0]
+        # A call starts with two counters, at zero.
+        self._pack = Struct(f"16x{_CALL_HEADER - 2 + TERM_NUMBERS * len(job.terms)}q").pack
+
+    def launch(self, stream: None, numbers: Sequence[int]) -> None:
+        rows = sum(numbers[OUTPUT_NUMBERS::TERM_NUMBERS])
+        if not rows:
+            self._with_no_rows(stream, numbers)
+            return
+        work, tall, wide = _division(rows, self._height, self._width)
+        call = array("q", self._pack(_workspaces.start, tall, wide, *numbers))
+        if work < threads.WORTH_SHARING:
+            _add_blocks(0, self._job_at, call.buffer_info()[0])
+            return
+        with self._backend.activated():
+            threads.run(work, _add_blocks, self._job_at, call.buffer_info()[0])

@@ -12,7 +12,11 @@ from numba import extending
 Jitted = Callable[..., Any]
 
 _FOLDER = Path(__file__).parent
-_SOURCES = [*sorted(_FOLDER.glob("*.py")), _FOLDER.parent / "tables.py"]
+_SOURCES = [
+    *sorted(_FOLDER.glob("*.py")),
+    _FOLDER.parent / "tables.py",
+    _FOLDER.parent / "rules.py",
+]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 # No reference counts, since kernels allocate nothing; IEEE results in place of ZeroDivisionError.

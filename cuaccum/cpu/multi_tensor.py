@@ -30,6 +30,23 @@ def chunk_range(row: Any, chunk: int) -> tuple[int, int]:
     return start, min(start + CHUNK, row.size)
 
 
+def over_chunks(body: Jitted) -> Jitted:
+    """A kernel whose threads share out the calls `body(a table's row, one of its chunks, args)`."""
+
+    def each(team: int, table: Table, rows: Array, args: Any, cursor: Array) -> None:
+        if team:
+            share(team, this_call())
+            return
+        first, last = claim(cursor, len(rows))
+        while first < last:
+            for chunk in range(first, last):
+                body(table[rows[chunk]], chunk, args)
+            first, last = claim(cursor, len(rows))
+
+    each.__qualname__ = f"{body.__qualname__}_chunks"  # cached machine code is linked by name
+    return kernel(each)
+
+
 @swept
 def _accumulate(carry: int, i: int, n: int, args: Any) -> int:
     target, target_dtype, source, source_dtype, overwrite, scale = args
@@ -55,57 +72,36 @@ def _unscale(sums: Any, i: int, n: int, args: Any) -> Any:
     return add_squares(sums, rounded(value, dtype))
 
 
-@kernel
-def _accumulate_chunks(team: int, spans: Table, rows: Array, cursor: Array, scale: float) -> None:
-    if team:
-        share(team, this_call())
-        return
-    first, last = claim(cursor, len(rows))
-    while first < last:
-        for chunk in range(first, last):
-            span = spans[rows[chunk]]
-            start, stop = chunk_range(span, chunk)
-            target, source = np.int64(span.target), np.int64(span.source)
-            args = target, span.target_dtype, source, span.source_dtype, span.overwrite, scale
-            _accumulate(0, start, stop, args)
-        first, last = claim(cursor, len(rows))
+@inlined
+def _accumulate_span(span: Any, chunk: int, scale: float) -> None:
+    start, stop = chunk_range(span, chunk)
+    target, source = np.int64(span.target), np.int64(span.source)
+    args = target, span.target_dtype, source, span.source_dtype, span.overwrite, scale
+    _accumulate(0, start, stop, args)
 
 
-@kernel
-def _square_chunks(team: int, spans: Table, rows: Array, cursor: Array, sums: Array) -> None:
-    if team:
-        share(team, this_call())
-        return
-    first, last = claim(cursor, len(rows))
-    while first < last:
-        for chunk in range(first, last):
-            span = spans[rows[chunk]]
-            start, stop = chunk_range(span, chunk)
-            args = np.int64(span.source), span.source_dtype
-            sums[chunk] = total(sum_squares(no_sums(), start, stop, args))
-        first, last = claim(cursor, len(rows))
+@inlined
+def _square_span(span: Any, chunk: int, sums: Array) -> None:
+    start, stop = chunk_range(span, chunk)
+    args = np.int64(span.source), span.source_dtype
+    sums[chunk] = total(sum_squares(no_sums(), start, stop, args))
 
 
-@kernel
-def _unscale_chunks(
-    team: int, spans: Table, rows: Array, cursor: Array, scale: float, flag: Array
-) -> None:
-    if team:
-        share(team, this_call())
-        return
-    first, last = claim(cursor, len(rows))
-    while first < last:
-        for chunk in range(first, last):
-            span = spans[rows[chunk]]
-            start, stop = chunk_range(span, chunk)
-            args = np.int64(span.target), span.target_dtype, scale
-            if not math.isfinite(total(_unscale(no_sums(), start, stop, args))):
-                flag[0] = True
-        first, last = claim(cursor, len(rows))
+@inlined
+def _unscale_span(span: Any, chunk: int, args: Any) -> None:
+    (start, stop), (scale, flag) = chunk_range(span, chunk), args
+    sums = _unscale(no_sums(), start, stop, (np.int64(span.target), span.target_dtype, scale))
+    if not math.isfinite(total(sums)):
+        flag[0] = True
 
 
-def _run(function: Jitted, spans: Table, rows: Array, *args: object) -> None:
-    threads.run(int(spans["size"].sum()), function, spans, rows, np.zeros(1, np.int64), *args)
+_accumulate_chunks, _square_chunks, _unscale_chunks = map(
+    over_chunks, (_accumulate_span, _square_span, _unscale_span)
+)
+
+
+def _run(function: Jitted, spans: Table, rows: Array, args: object) -> None:
+    threads.run(int(spans["size"].sum()), function, spans, rows, args, np.zeros(1, np.int64))
 
 
 def accumulate(spans: Table, scale: float) -> None:
@@ -122,5 +118,5 @@ def norm(spans: Table) -> Array:
 
 def unscale(spans: Table, loss_scale: float) -> Array:
     found_inf = np.zeros(1, bool)
-    _run(_unscale_chunks, spans, chunk_rows(spans), np.float32(loss_scale), found_inf)
+    _run(_unscale_chunks, spans, chunk_rows(spans), (np.float32(loss_scale), found_inf))
     return found_inf.reshape(())

@@ -6,34 +6,23 @@ times the trust ratio.
 """
 
 from collections import namedtuple
-from enum import IntEnum
 from typing import Any
 
 from numba import extending
 
 from cuaccum.cpu.jit import OPTIONS, Jitted
 from cuaccum.cpu.lanes import Lanes, absolute, maximum, sqrt
+from cuaccum.rules import RULES
 
 
-class Probe(IntEnum):
-    """Whose norm a layerwise rule needs besides the weight's."""
-
-    NOTHING = 0
-    GRADIENT = 1
-    DESCENT = 2
-
-
-class Rule(namedtuple("Rule", "unused", defaults=[0])):
+class Equations(namedtuple("Equations", "unused", defaults=[0])):
     """A named tuple, because Numba compiles a kernel afresh for each such class passed to it."""
-
-    states = 2
-    probe = Probe.NOTHING
 
     def trust_ratio(self, h: Any, weight_norm: float, probe_norm: float) -> Any:
         return 1.0
 
 
-class AdamW(Rule):
+class AdamW(Equations):
     def advance(self, h: Any, rate: float, g: Lanes, p: Lanes, m: Lanes, v: Lanes) -> Any:
         return h.beta1 * m + h.one_minus_beta1 * g, h.beta2 * v + h.one_minus_beta2 * g * g
 
@@ -42,15 +31,13 @@ class AdamW(Rule):
 
 
 class Lamb(AdamW):
-    probe = Probe.DESCENT
-
     def trust_ratio(self, h: Any, weight_norm: float, probe_norm: float) -> Any:
         if weight_norm == 0 or probe_norm == 0 or not (h.always_adapt or h.weight_decay):
             return 1.0
         return min(weight_norm / probe_norm, 1.0) if h.trust_clip else weight_norm / probe_norm
 
 
-class Adam(Rule):
+class Adam(Equations):
     def advance(self, h: Any, rate: float, g: Lanes, p: Lanes, m: Lanes, v: Lanes) -> Any:
         g = g + h.weight_decay * p
         return h.beta1 * m + h.one_minus_beta1 * g, h.beta2 * v + h.one_minus_beta2 * g * g
@@ -59,7 +46,7 @@ class Adam(Rule):
         return rate * (m * h.correction1 / (sqrt(v * h.correction2) + h.eps))
 
 
-class Adamax(Rule):
+class Adamax(Equations):
     def advance(self, h: Any, rate: float, g: Lanes, p: Lanes, m: Lanes, v: Lanes) -> Any:
         g = g + h.weight_decay * p
         return h.beta1 * m + h.one_minus_beta1 * g, maximum(absolute(g) + h.eps, h.beta2 * v)
@@ -68,9 +55,7 @@ class Adamax(Rule):
         return rate * (m * h.correction1 / v)
 
 
-class SGD(Rule):  # beta1 is the momentum
-    states = 1
-
+class SGD(Equations):  # beta1 is the momentum
     def advance(self, h: Any, rate: float, g: Lanes, p: Lanes, m: Lanes, v: Lanes) -> Any:
         return h.beta1 * m + (g + h.weight_decay * p), v
 
@@ -78,10 +63,7 @@ class SGD(Rule):  # beta1 is the momentum
         return rate * (g + h.weight_decay * p + h.beta1 * m if h.nesterov else m)
 
 
-class Lars(Rule):  # beta1 is the momentum
-    states = 1
-    probe = Probe.GRADIENT
-
+class Lars(Equations):  # beta1 is the momentum
     def trust_ratio(self, h: Any, weight_norm: float, probe_norm: float) -> Any:
         if weight_norm == 0 or probe_norm == 0 or not h.weight_decay:
             return 1.0
@@ -94,9 +76,7 @@ class Lars(Rule):  # beta1 is the momentum
         return m
 
 
-class DecayedAdagrad(Rule):  # beta2 is the decay
-    states = 1
-
+class DecayedAdagrad(Equations):  # beta2 is the decay
     def advance(self, h: Any, rate: float, g: Lanes, p: Lanes, m: Lanes, v: Lanes) -> Any:
         return h.beta2 * m + h.one_minus_beta2 * g * g, v
 
@@ -105,14 +85,16 @@ class DecayedAdagrad(Rule):  # beta2 is the decay
 
 
 def _from_rule_class(name: str) -> Jitted:
-    """In a kernel, `f(rule, ...)` calls the rule's method `name`, or gives that constant."""
+    """In a kernel, `f(rule, ...)` calls the rule's method `name`, or gives its record's."""
 
     def stub(*args: Any) -> Any:
         raise NotImplementedError("only for use in a kernel")
 
     def choose(*args: Any) -> Any:
-        found = getattr(args[0].instance_class, name)
-        return found if callable(found) else lambda rule: found
+        equations = args[0].instance_class
+        record = RULES[equations.__name__]
+        constant = {"states": len(record.states), "probe": record.probe}.get(name)
+        return getattr(equations, name) if constant is None else lambda rule: constant
 
     stub.__qualname__ = name
     extending.overload(stub, strict=False, jit_options={"forceinline": True, **OPTIONS})(choose)

@@ -1,42 +1,36 @@
 """Runs an optimizer step's kernels on the CPU's threads."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from cuaccum.arrays import Array
 from cuaccum.backend import Measure
 from cuaccum.cpu import rules, step_update, threads
-from cuaccum.cpu.jit import Jitted, kernel
+from cuaccum.cpu.jit import Jitted, inlined
 from cuaccum.cpu.lanes import no_sums, total
-from cuaccum.cpu.multi_tensor import chunk_range, claim, sum_squares
-from cuaccum.cpu.sharing import share, this_call
+from cuaccum.cpu.multi_tensor import chunk_range, over_chunks, sum_squares
 from cuaccum.cpu.step_decide import decide, weigh
-from cuaccum.tables import COEFFICIENTS, SEGMENT, USED_COUNT, USED_FLAGS, Rule, StepArrays, Table
+from cuaccum.rules import Rule
+from cuaccum.tables import COEFFICIENTS, SEGMENT, USED_COUNT, USED_FLAGS, StepArrays, Table
 
 
-@kernel
-def _measure_chunks(
-    team: int, segments: Table, rows: Array, counted: Array, sums: Array, cursor: Array
-) -> None:
-    if team:
-        share(team, this_call())
-        return
-    first, last = claim(cursor, len(rows))
-    while first < last:
-        for chunk in range(first, last):
-            segment = segments[rows[chunk]]
-            sums[chunk] = 0.0
-            if counted[segment.tensor]:
-                start, stop = chunk_range(segment, chunk)
-                args = np.int64(segment.grad), segment.grad_dtype
-                sums[chunk] = total(sum_squares(no_sums(), start, stop, args))
-        first, last = claim(cursor, len(rows))
+@inlined
+def _measure(segment: Any, chunk: int, args: Any) -> None:
+    (start, stop), (counted, sums) = chunk_range(segment, chunk), args
+    sums[chunk] = 0.0
+    if counted[segment.tensor]:
+        grad = np.int64(segment.grad), segment.grad_dtype
+        sums[chunk] = total(sum_squares(no_sums(), start, stop, grad))
+
+
+_measure_chunks = over_chunks(_measure)
 
 
 class CpuStep:
     def __init__(self, rule: Rule, arrays: StepArrays) -> None:
-        self._layerwise = rule.layerwise
+        self._layerwise = bool(rule.probe)
         self._rule = getattr(rules, rule.name)()
         self._arrays = arrays
         self._segments = arrays.segments.view(SEGMENT)
@@ -47,15 +41,15 @@ class CpuStep:
         self._everything = np.ones(len(arrays.tensor_groups), bool)
 
     def _run(self, function: Jitted, *args: object) -> None:
-        threads.run(self._elements, function, *args, np.zeros(1, np.int64))
+        table = self._segments, self._arrays.chunk_segments
+        threads.run(self._elements, function, *table, args, np.zeros(1, np.int64))
 
     def measure(self, used: Array, which: Measure, decision: Table) -> None:
         totals = self._arrays.totals
         totals[0] = 0.0  # the only partial sum that the CPU uses
         if which != Measure.NONE:
             counted = used if which == Measure.USED else self._everything
-            rows = self._arrays.chunk_segments
-            self._run(_measure_chunks, self._segments, rows, counted, self._chunk_sums)
+            self._run(_measure_chunks, counted, self._chunk_sums)
             totals[0] = self._chunk_sums.sum()
         totals[1:USED_COUNT] = 0.0
         totals[USED_COUNT] = np.count_nonzero(used)
@@ -68,10 +62,10 @@ class CpuStep:
 
     def update(self, reduce_norms: Callable[[Array], None] | None) -> None:
         a = self._arrays
-        tables = self._rule, self._segments, a.chunk_segments, self._coefficients
         if not self._layerwise:
-            self._run(step_update.update_chunks, *tables)
+            self._run(step_update.update_chunks, self._rule, self._coefficients)
             return
+        tables = self._rule, self._segments, a.chunk_segments, self._coefficients
         a.tensor_norms.fill(0)  # for the tensors of which this rank has no part
         cursors = np.zeros(step_update.UPDATE_CURSOR + 1, np.int64)
         progress = (
@@ -87,6 +81,3 @@ class CpuStep:
             reduce_norms(a.tensor_norms)
         if cursors[step_update.UPDATE_CURSOR] < len(a.chunk_segments):
             threads.run(self._elements, both_passes, *tables, *progress, True)
-
-    def refresh_masters(self) -> None:
-        self._run(step_update.refresh_chunks, self._segments, self._arrays.chunk_segments)

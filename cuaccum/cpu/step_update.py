@@ -28,9 +28,10 @@ from cuaccum.cpu.memory import (
     store_fp32,
     swept,
 )
-from cuaccum.cpu.multi_tensor import CLAIM, chunk_range, claim
-from cuaccum.cpu.rules import Probe, Rule, probe_kind, state_count
+from cuaccum.cpu.multi_tensor import CLAIM, chunk_range, claim, over_chunks
+from cuaccum.cpu.rules import Equations, probe_kind, state_count
 from cuaccum.cpu.sharing import share, this_call
+from cuaccum.rules import Probe
 from cuaccum.tables import Table
 
 UPDATE_CURSOR = 16  # its place among the cursors, a cache line or two away from the probe's
@@ -61,14 +62,14 @@ def _load_grad(h: Any, at: _Addresses, i: int, n: int) -> Lanes:
 
 
 @inlined
-def _load_states(rule: Rule, at: _Addresses, i: int, n: int) -> tuple[Lanes, Lanes]:
+def _load_states(rule: Equations, at: _Addresses, i: int, n: int) -> tuple[Lanes, Lanes]:
     m = load_fp32(at.state1 + 4 * i, n) if state_count(rule) > 0 else repeat(0)
     v = load_fp32(at.state2 + 4 * i, n) if state_count(rule) > 1 else repeat(0)
     return m, v
 
 
 @inlined
-def _store_states(rule: Rule, at: _Addresses, i: int, n: int, m: Lanes, v: Lanes) -> None:
+def _store_states(rule: Equations, at: _Addresses, i: int, n: int, m: Lanes, v: Lanes) -> None:
     if state_count(rule) > 0:
         store_fp32(at.state1 + 4 * i, n, m)
     if state_count(rule) > 1:
@@ -89,7 +90,7 @@ def _follow_weights(at: _Addresses, i: int, n: int) -> tuple[Lanes, Lanes]:
 
 
 @inlined
-def _look_ahead(rule: Rule, at: _Addresses, i: int, last_use: bool) -> None:
+def _look_ahead(rule: Equations, at: _Addresses, i: int, last_use: bool) -> None:
     look_ahead(at.master, FLOAT32, i, last_use)
     if at.weight_dtype != FLOAT32:
         look_ahead(at.weight, at.weight_dtype, i, False)  # the next forward pass reads them
@@ -137,37 +138,24 @@ def _update(carry: int, i: int, n: int, args: Any) -> int:
     return carry
 
 
-@swept
-def _refresh(carry: int, i: int, n: int, at: _Addresses) -> int:
-    _follow_weights(at, i, n)
-    return carry
-
-
 @inlined
-def _update_chunk(rule: Rule, segment: Any, h: Any, chunk: int, ratio: float) -> None:
+def _update_chunk(rule: Equations, segment: Any, h: Any, chunk: int, ratio: float) -> None:
     if h.active:
         start, stop = chunk_range(segment, chunk)
         _update(0, start, stop, (rule, h, _addresses(segment), np.float32(h.lr * ratio)))
 
 
-@kernel
-def update_chunks(
-    team: int, rule: Rule, segments: Table, rows: Array, coefficients: Table, cursor: Array
-) -> None:
-    """The single pass of a rule that needs no norms."""
-    if team:
-        share(team, this_call())
-        return
-    first, last = claim(cursor, len(rows))
-    while first < last:
-        for chunk in range(first, last):
-            segment = segments[rows[chunk]]
-            _update_chunk(rule, segment, coefficients[segment.tensor], chunk, 1.0)
-        first, last = claim(cursor, len(rows))
+@inlined
+def _update_alone(segment: Any, chunk: int, args: Any) -> None:
+    rule, coefficients = args
+    _update_chunk(rule, segment, coefficients[segment.tensor], chunk, 1.0)
+
+
+update_chunks = over_chunks(_update_alone)  # the single pass of a rule that needs no norms
 
 
 @inlined
-def _probe_chunk(rule: Rule, segment: Any, h: Any, chunk: int, chunk_norms: Array) -> None:
+def _probe_chunk(rule: Equations, segment: Any, h: Any, chunk: int, chunk_norms: Array) -> None:
     sums = no_sums(), no_sums()
     if h.active:
         start, stop = chunk_range(segment, chunk)
@@ -187,7 +175,7 @@ def _sum_norms(chunk_norms: Array, first: int, last: int) -> tuple[float, float]
 @kernel
 def probe_and_update_chunks(
     team: int,
-    rule: Rule,
+    rule: Equations,
     segments: Table,
     rows: Array,
     coefficients: Table,
@@ -235,18 +223,3 @@ def probe_and_update_chunks(
                 norms = _sum_norms(chunk_norms, tensor_chunks[tensor], tensor_chunks[tensor + 1])
                 tensor_norms[tensor, 0], tensor_norms[tensor, 1] = norms
                 fetch_add(unprobed, tensor, -1)
-
-
-@kernel
-def refresh_chunks(team: int, segments: Table, rows: Array, cursor: Array) -> None:
-    if team:
-        share(team, this_call())
-        return
-    first, last = claim(cursor, len(rows))
-    while first < last:
-        for chunk in range(first, last):
-            segment = segments[rows[chunk]]
-            if segment.weight_dtype != FLOAT32:
-                start, stop = chunk_range(segment, chunk)
-                _refresh(0, start, stop, _addresses(segment))
-        first, last = claim(cursor, len(rows))

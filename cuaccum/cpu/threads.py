@@ -24,6 +24,7 @@ from cuaccum.cpu import sharing
 from cuaccum.cpu.jit import Jitted
 
 _ELEMENTS_PER_THREAD = 1 << 15  # less work than this takes no longer than sharing it
+WORTH_SHARING = 2 * _ELEMENTS_PER_THREAD
 _FIRST_PROCESS = os.getpid()
 
 _caller = threading.local()
@@ -87,7 +88,9 @@ def _pool(process: int) -> _Pool:
 
 @cache
 def _torchs_openmp() -> int:
-    library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
+    from cuaccum import torch_private
+
+    library = ctypes.CDLL(torch_private.LIBRARY)
     return _entry_point(getattr(library, "GOMP_parallel", None))
 
 
@@ -110,7 +113,7 @@ def workers_for(elements: int) -> int:
 
 def run(elements: int, kernel: Jitted, *args: object) -> None:
     """Call `kernel(0, *args)` here, and on as many more threads as `elements` of work can use."""
-    if elements < 2 * _ELEMENTS_PER_THREAD or thread_count() == 1:
+    if elements < WORTH_SHARING or thread_count() == 1:
         kernel(0, *args)
     elif team := getattr(_caller, "team", None):
         board = np.zeros(sharing.CELLS, np.int64)

@@ -1,20 +1,20 @@
 """The CUDA back end: builds and launches raw_kernels/ through CuPy."""
 
 import math
-from collections.abc import Sequence
 from functools import cache
 
 from cuaccum.arrays import Array, Dtype
-from cuaccum.backend import Backend, Scalar, StepKernels
+from cuaccum.backend import Backend, Launch, Scalar, StepKernels
 from cuaccum.cuda import grad_add, multi_tensor
 from cuaccum.cuda.device import Gpu
 from cuaccum.cuda.step import CudaStep
-from cuaccum.tables import GradAdd, Rule, StepArrays, Table
+from cuaccum.rules import Rule
+from cuaccum.tables import GradAdd, StepArrays, Table
 
 
 class CudaBackend(Gpu):
-    def grad_add(self, jobs: Sequence[GradAdd], kernel: str = "auto") -> None:
-        grad_add.run(self, jobs, kernel)
+    def plan(self, dtype: Dtype, jobs: tuple[GradAdd, ...], kernel: str) -> Launch:
+        return grad_add.Replay(self, dtype, jobs, kernel)
 
     def scatter_rows(self, table: Array, indexes: Array, rows: Array, overwrite: bool) -> None:
         multi_tensor.scatter_rows(table, indexes, rows, overwrite)
@@ -42,5 +42,5 @@ class CudaBackend(Gpu):
 
 
 @cache
-def backend(device: int) -> Backend:
-    return CudaBackend(device)
+def backend(device: int, torch: bool) -> Backend:
+    return CudaBackend(device, torch)

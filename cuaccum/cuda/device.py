@@ -17,7 +17,7 @@ _OLDEST_CUPY = "14.2.0"  # 13 has no bfloat16, and 14.0 cannot pass a table by v
 _OLDEST_DRIVER = 12010  # older ones take only 4 KB of kernel parameters
 
 
-def _is_capturing(stream: Any) -> bool:
+def is_capturing(stream: Any) -> bool:
     # The legacy stream cannot capture, and asking it while another stream does is an error.
     return bool(stream.ptr and stream.is_capturing())
 
@@ -25,7 +25,7 @@ def _is_capturing(stream: Any) -> bool:
 class Gpu:
     xp: Any = cupy
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, torch: bool) -> None:
         if np.lib.NumpyVersion(cupy.__version__) < _OLDEST_CUPY:
             raise RuntimeError(
                 f"GPU arrays need CuPy {_OLDEST_CUPY} or later, not {cupy.__version__}: "
@@ -37,7 +37,7 @@ class Gpu:
             raise RuntimeError(f"cuda:{index} cannot be used: {error}") from error
         if cupy.cuda.runtime.driverGetVersion() < _OLDEST_DRIVER:
             raise RuntimeError(f"cuda:{index} needs an NVIDIA driver for CUDA 12.1 (R530) or later")
-        self.index = index
+        self.index, self.torch = index, torch
         self.name: str = properties["name"].decode()
         self.arch: int = 10 * properties["major"] + properties["minor"]
         self.multiprocessors: int = properties["multiProcessorCount"]
@@ -45,10 +45,18 @@ class Gpu:
         self._in_flight: deque[tuple[Any, object]] = deque()
         self._in_flight_lock = threading.Lock()
         self._in_graphs: list[object] = []  # a graph may replay at any time, so kept for good
+        self._torch_streams: dict[int, Any] = {}
+        if torch:
+            from cuaccum import torch_private
+
+            self._torch_private = torch_private
 
     @contextmanager
-    def activated(self, torch_stream: bool = False) -> Iterator[None]:
-        with cupy.cuda.Device(self.index), self._torch_stream() if torch_stream else nullcontext():
+    def activated(self) -> Iterator[None]:
+        with (
+            cupy.cuda.Device(self.index),
+            self._on_torchs_stream() if self.torch else nullcontext(),
+        ):
             if self.capturing():
                 with relaxed_capture(), cupy.cuda.using_allocator(self._allocator_for_graphs()):
                     yield
@@ -69,35 +77,49 @@ class Gpu:
         return allocate
 
     @contextmanager
-    def _torch_stream(self) -> Iterator[None]:
-        ours, torchs = self.stream(), sys.modules["torch"].cuda.current_stream(self.index)
-        if ours.ptr == torchs.cuda_stream:
-            yield
-            return
+    def _on_torchs_stream(self) -> Iterator[None]:
+        cupys = cupy.cuda.get_current_stream(self.index)
+        self.stream().use()
         try:
-            with cupy.cuda.Stream.from_external(torchs):
-                yield
+            yield
         finally:
-            ours.use()  # leaving a stream's block forgets a stream that was set with `use`
+            cupys.use()
 
     def stream(self) -> Any:
-        return cupy.cuda.get_current_stream(self.index)
+        if not self.torch:
+            return cupy.cuda.get_current_stream(self.index)
+        address = self._torch_private.raw_stream(self.index)
+        if address not in self._torch_streams:
+            torchs = sys.modules["torch"].cuda.current_stream(self.index)
+            self._torch_streams[address] = cupy.cuda.Stream.from_external(torchs)
+        return self._torch_streams[address]
+
+    def scratch(self, size: int) -> tuple[object, int]:
+        """Memory for the current stream's work, and its address. It may go once that is queued."""
+        if self.torch:
+            tensor = self._torch_private.allocate(size, self.index)
+            return tensor, tensor.data_ptr()
+        with self.activated() if self.capturing() else nullcontext():
+            memory = cupy.cuda.alloc(size)
+        return memory, memory.ptr
 
     def capturing(self) -> bool:
-        return _is_capturing(self.stream())
+        return is_capturing(self.stream())
 
     def follow(self, stream: Any) -> None:
         if stream is None or stream.ptr == self.stream().ptr:
             return
         # A graph cannot wait for work outside it; whoever launches the graph orders the two.
-        if _is_capturing(stream) == self.capturing():
+        if is_capturing(stream) == self.capturing():
             self.wait(self.record(stream))
 
     def record(self, stream: Any) -> Any:
-        return stream.record(cupy.cuda.Event(disable_timing=True))
+        with cupy.cuda.Device(self.index):
+            return stream.record(cupy.cuda.Event(disable_timing=True))
 
     def wait(self, event: Any) -> None:
-        self.stream().wait_event(event)
+        with cupy.cuda.Device(self.index):
+            self.stream().wait_event(event)
 
     def keep_until_done(self, owner: object) -> None:
         if self.capturing():
@@ -118,7 +140,7 @@ class Gpu:
         array.fill(0)
         return array
 
-    def upload(self, target: Array, host: Array) -> None:
+    def upload(self, target: Any, host: Array) -> None:
         if self.capturing():
             raise RuntimeError(
                 "this call must copy a table or a rate to the GPU, which a CUDA graph cannot "
@@ -129,7 +151,7 @@ class Gpu:
             host = np.array(host, order="C")
             target.data.copy_from_host_async(host.ctypes.data, host.nbytes, self.stream())
 
-    def download(self, array: Array) -> Array:
+    def download(self, array: Any) -> Array:
         with cupy.cuda.Device(self.index) as device:
             if self.capturing():
                 raise RuntimeError("values cannot be read while a CUDA graph is being captured")

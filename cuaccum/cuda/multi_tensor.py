@@ -20,7 +20,7 @@ def _chunks_through(row: Table) -> int:
     return int(row["first_chunk"]) - (-int(row["size"]) // CHUNK)
 
 
-def _batches(spans: Table) -> Iterator[tuple[tuple[int], Table]]:
+def _batches(spans: Table) -> Iterator[tuple[tuple[int], Array]]:
     """The grid and the by-value table of each launch."""
     for start in range(0, len(spans), SPAN_CAPACITY):
         rows = spans[start : start + SPAN_CAPACITY]

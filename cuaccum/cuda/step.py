@@ -10,7 +10,8 @@ from cuaccum.backend import Measure
 from cuaccum.cuda.compiler import kernel
 from cuaccum.cuda.device import Gpu
 from cuaccum.cuda.multi_tensor import THREADS
-from cuaccum.tables import PARTIAL_SUMS, Rule, StepArrays, Table
+from cuaccum.rules import Rule
+from cuaccum.tables import PARTIAL_SUMS, StepArrays, Table
 
 _MEASURE_BLOCKS_PER_SM = 4  # its launch bounds, so that all blocks run at once
 
@@ -18,6 +19,10 @@ _MEASURE_BLOCKS_PER_SM = 4  # its launch bounds, so that all blocks run at once
 def used_words(tensors: int) -> int:
     """The size of the by-value flags: a power of two, so that few variants are compiled."""
     return max(64, 1 << ((tensors - 1) // 32).bit_length())
+
+
+def rule_macros(rule: Rule) -> dict[str, object]:
+    return {"RULE": rule.name, "STATES": len(rule.states), "PROBE": int(rule.probe)}
 
 
 class CudaStep:
@@ -36,7 +41,7 @@ class CudaStep:
             function((blocks,), (THREADS,), (self._step, *args))
 
     def _pass(self, name: str, blocks: int) -> None:
-        self._launch(kernel("step_update.cu", name, RULE=self._rule.name), blocks)
+        self._launch(kernel("step_update.cu", name, **rule_macros(self._rule)), blocks)
 
     def measure(self, used: Array, which: Measure, decision: Table) -> None:
         bits = np.packbits(used, bitorder="little").tobytes().ljust(4 * self._words, b"\0")
@@ -53,12 +58,9 @@ class CudaStep:
         self._launch(kernel("step_decide.cu", "decide"), 1, decision)
 
     def update(self, reduce_norms: Callable[[Array], None] | None) -> None:
-        if self._rule.layerwise:
+        if self._rule.probe:
             self._pass("probe", self._chunks)
             self._pass("sum_norms", self._tensors)
             if reduce_norms:
                 reduce_norms(self._arrays.tensor_norms)
         self._pass("update", self._chunks)
-
-    def refresh_masters(self) -> None:
-        self._pass("refresh_masters", self._chunks)

@@ -157,12 +157,12 @@ class HostCommunicator:
         return pickle.loads(data.tobytes())
 
 
-def _read(piece: Array) -> Array:
+def _read(piece: Any) -> Array:
     """The piece itself if it is on the host, and otherwise a copy there."""
     return piece if isinstance(piece, np.ndarray) else backend_for(piece.device.id).download(piece)
 
 
-def _write(piece: Array, host: Array) -> None:
+def _write(piece: Any, host: Array) -> None:
     if host is not piece:
         backend_for(piece.device.id).upload(piece, host)
 

@@ -100,7 +100,7 @@ class TorchCommunicator:
         return getattr(self._dist, name if hasattr(self._dist, name) else before_torch_2_13)
 
     @contextmanager
-    def _as_tensor(self, buffer: Array) -> Iterator[Any]:
+    def _as_tensor(self, buffer: Any) -> Iterator[Any]:
         """A tensor on a CuPy array's memory, with CuPy's current stream as torch's."""
         torch, device = self._torch, buffer.device.id
         pointer = import_cupy().cuda.get_current_stream(device).ptr

@@ -1,13 +1,15 @@
 """Parameter groups: their options, checked and turned into rows for the device."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from cuaccum.arguments import flag, lists, number
-from cuaccum.arrays import Array
-from cuaccum.parameter import Parameter
+from cuaccum.arrays import FLOAT64, Array
+from cuaccum.backend import Backend, to_device
+from cuaccum.grads.parameter import Parameter
 from cuaccum.tables import HYPERPARAMETERS
 
 Group = dict[str, Any]
@@ -42,7 +44,9 @@ def hyperparameter_row(options: Mapping[str, Any]) -> list[float]:
 
 
 def hyperparameter_table(groups: Sequence[Group], names: Sequence[str]) -> Array:
-    return np.array([hyperparameter_row({name: g[name] for name in names}) for g in groups], float)
+    return np.array(
+        [hyperparameter_row({name: g[name] for name in names}) for g in groups], FLOAT64
+    )
 
 
 def make_groups(params: Any, defaults: Mapping[str, Any]) -> list[Group]:
@@ -70,3 +74,39 @@ def make_groups(params: Any, defaults: Mapping[str, Any]) -> list[Group]:
         groups.append({**defaults, **given, "params": members})
     hyperparameter_table([dict(defaults), *groups], list(defaults))
     return groups
+
+
+class Groups:
+    """The caller's dicts, which it may edit, and a copy of their options on the device."""
+
+    table: Array
+
+    def __init__(self, defaults: Mapping[str, Any]) -> None:
+        self.defaults = dict(defaults)
+        self.dicts: list[Group] = []
+        self.of_tensor: list[int] = []
+        self.checksum = 0
+        self._uploaded: list[list[Any]] = []
+
+    def _options(self) -> list[list[Any]]:
+        return [
+            [tuple(v) if isinstance(v := group[name], list) else v for name in self.defaults]
+            for group in self.dicts
+        ]
+
+    def extend(self, backend: Backend, groups: Sequence[Group]) -> None:
+        host = hyperparameter_table([*self.dicts, *groups], list(self.defaults))
+        self.table = to_device(backend, host)
+        for group in groups:
+            self.of_tensor += [len(self.dicts)] * len(group["params"])
+            self.dicts.append(group)
+        self._uploaded, self.checksum = self._options(), zlib.crc32(host.tobytes())
+
+    def upload(self, backend: Backend) -> None:
+        """If they have changed."""
+        if (options := self._options()) != self._uploaded:
+            if len(options) != len(self._uploaded):
+                raise RuntimeError("param_groups changed length: add a group with add_param_group")
+            host = hyperparameter_table(self.dicts, list(self.defaults))
+            backend.upload(self.table, host)
+            self._uploaded, self.checksum = options, zlib.crc32(host.tobytes())

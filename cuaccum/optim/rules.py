@@ -7,9 +7,7 @@ bias-corrected moments. States are fp32 and start at zero. `Optimizer` has the c
 from typing import Any, Unpack
 
 from cuaccum.optim.optimizer import CommonOptions, Optimizer
-from cuaccum.tables import Rule
-
-_MOMENTS = ("moment1", "moment2")
+from cuaccum.rules import RULES
 
 
 class Lamb(Optimizer):
@@ -19,7 +17,7 @@ class Lamb(Optimizer):
     caps it at 1. `use_master_param_norm=False` takes ‖p‖ from a 16-bit weight, not its master.
     """
 
-    rule = Rule("Lamb", _MOMENTS, layerwise=True)
+    rule = RULES["Lamb"]
 
     def __init__(
         self,
@@ -34,22 +32,16 @@ class Lamb(Optimizer):
         use_master_param_norm: bool = True,
         **common: Unpack[CommonOptions],
     ) -> None:
-        options = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "always_adapt": always_adapt,
-            "trust_clip": trust_clip,
-            "use_master_param_norm": use_master_param_norm,
-        }
+        options = self.rule.named(
+            lr, betas, eps, weight_decay, always_adapt, trust_clip, use_master_param_norm
+        )
         super().__init__(params, options, **common)
 
 
 class AdamW(Optimizer):
     """`p -= lr · (m̂ / (√v̂ + eps) + λ·p)`."""
 
-    rule = Rule("AdamW", _MOMENTS)
+    rule = RULES["AdamW"]
 
     def __init__(
         self,
@@ -61,8 +53,7 @@ class AdamW(Optimizer):
         weight_decay: float = 0.01,
         **common: Unpack[CommonOptions],
     ) -> None:
-        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, options, **common)
+        super().__init__(params, self.rule.named(lr, betas, eps, weight_decay), **common)
 
 
 class _CoupledDecay(Optimizer):
@@ -76,20 +67,19 @@ class _CoupledDecay(Optimizer):
         weight_decay: float = 0.0,
         **common: Unpack[CommonOptions],
     ) -> None:
-        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, options, **common)
+        super().__init__(params, self.rule.named(lr, betas, eps, weight_decay), **common)
 
 
 class Adam(_CoupledDecay):
     """`g += λ·p`, then `p -= lr · m̂ / (√v̂ + eps)`."""
 
-    rule = Rule("Adam", _MOMENTS)
+    rule = RULES["Adam"]
 
 
 class Adamax(_CoupledDecay):
     """`g += λ·p`, `z = max(|g| + eps, β2·z)` and `p -= lr · m̂ / z`, as in torch."""
 
-    rule = Rule("Adamax", ("moment1", "infinity_norm"))
+    rule = RULES["Adamax"]
 
 
 class SGD(Optimizer):
@@ -98,7 +88,7 @@ class SGD(Optimizer):
     With `nesterov`, `p -= lr·(g + momentum·w)`.
     """
 
-    rule = Rule("SGD", ("velocity",))
+    rule = RULES["SGD"]
 
     def __init__(
         self,
@@ -110,12 +100,7 @@ class SGD(Optimizer):
         weight_decay: float = 0.0,
         **common: Unpack[CommonOptions],
     ) -> None:
-        options = {
-            "lr": lr,
-            "momentum": momentum,
-            "nesterov": nesterov,
-            "weight_decay": weight_decay,
-        }
+        options = self.rule.named(lr, momentum, nesterov, weight_decay)
         super().__init__(params, options, **common)
 
 
@@ -125,7 +110,7 @@ class Lars(Optimizer):
     `η = lr · lars_coeff · ‖p‖ / (‖g‖ + λ‖p‖ + eps)`, or just `lr` where a norm or λ is zero.
     """
 
-    rule = Rule("Lars", ("velocity",), layerwise=True)
+    rule = RULES["Lars"]
 
     def __init__(
         self,
@@ -138,20 +123,14 @@ class Lars(Optimizer):
         eps: float = 0.0,
         **common: Unpack[CommonOptions],
     ) -> None:
-        options = {
-            "lr": lr,
-            "momentum": momentum,
-            "lars_coeff": lars_coeff,
-            "weight_decay": weight_decay,
-            "eps": eps,
-        }
+        options = self.rule.named(lr, momentum, lars_coeff, weight_decay, eps)
         super().__init__(params, options, **common)
 
 
 class DecayedAdagrad(Optimizer):
     """`h = decay·h + (1 - decay)·g²` and `p -= lr · g / (√h + eps)`."""
 
-    rule = Rule("DecayedAdagrad", ("mean_square",))
+    rule = RULES["DecayedAdagrad"]
 
     def __init__(
         self,
@@ -162,4 +141,4 @@ class DecayedAdagrad(Optimizer):
         eps: float = 1e-6,
         **common: Unpack[CommonOptions],
     ) -> None:
-        super().__init__(params, {"lr": lr, "decay": decay, "eps": eps}, **common)
+        super().__init__(params, self.rule.named(lr, decay, eps), **common)

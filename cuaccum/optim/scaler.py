@@ -1,5 +1,7 @@
 """Dynamic loss scaling for fp16."""
 
+from typing import Any
+
 import numpy as np
 
 from cuaccum.arguments import count, number
@@ -8,6 +10,7 @@ from cuaccum.backend import Backend, to_device
 from cuaccum.tables import Table
 
 _SMALLEST_SCALE = float(np.finfo(np.float32).tiny)  # from zero, a scale could never grow again
+STREAKS = ("clean_steps", "overflowed_steps")
 
 
 class LossScaler:
@@ -27,36 +30,50 @@ class LossScaler:
         backoff_interval: int = 1,
         min_scale: float = 1.0,
     ) -> None:
-        self._settings = {
+        self.settings = {
             "growth_factor": number("growth_factor", growth_factor, "[1, inf)"),
             "growth_interval": count("growth_interval", growth_interval),
             "backoff_factor": number("backoff_factor", backoff_factor, "(0, 1]"),
             "backoff_interval": count("backoff_interval", backoff_interval),
             "min_scale": max(number("min_scale", min_scale, "[0, inf)"), _SMALLEST_SCALE),
         }
-        if number("init_scale", init_scale, "(0, inf)") < self._settings["min_scale"]:
+        if number("init_scale", init_scale, "(0, inf)") < self.settings["min_scale"]:
             raise ValueError(f"init_scale must be at least min_scale={min_scale}, not {init_scale}")
         self._scale: Array = np.array(init_scale, np.float32)
         self._streaks: Array = np.zeros(2, np.int64)  # clean and overflowed steps in a row
-        self._taken = False
+        self.taken = False
 
     @property
     def scale(self) -> Array:
         """A 0-d fp32 array on its optimizer's device. Multiply the loss by it."""
         return self._scale
 
-    def _attach(self, backend: Backend) -> None:
-        self._taken = True
+    def attach(self, backend: Backend) -> None:
+        """For the optimizer that takes it: move to its device."""
+        self.taken = True
         if backend.index != CPU:
             self._scale = to_device(backend, self._scale)
             self._streaks = to_device(backend, self._streaks)
 
-    def _detach(self, backend: Backend) -> None:
-        self._taken = False
+    def detach(self, backend: Backend) -> None:
+        """Undo `attach`."""
+        self.taken = False
         if not isinstance(self._scale, np.ndarray):
             self._scale, self._streaks = map(backend.download, (self._scale, self._streaks))
 
-    def _describe(self, decision: Table) -> None:
+    def describe(self, decision: Table) -> None:
+        """Fill in its part of a step's decision."""
         decision["scale"], decision["streaks"] = address(self._scale), address(self._streaks)
-        for name, value in self._settings.items():
+        for name, value in self.settings.items():
             decision[name] = value
+
+    def read(self, backend: Backend) -> dict[str, Any]:
+        """Its saved form."""
+        streaks = zip(STREAKS, backend.download(self._streaks).tolist(), strict=True)
+        return {"scale": float(backend.download(self._scale)), **dict(streaks), **self.settings}
+
+    def write(self, backend: Backend, saved: dict[str, Any]) -> None:
+        """Take a saved form, in place."""
+        backend.upload(self._scale, np.array(saved["scale"], np.float32))
+        backend.upload(self._streaks, np.array([saved[name] for name in STREAKS], np.int64))
+        self.settings = {name: saved[name] for name in self.settings}

@@ -9,11 +9,12 @@ from cuaccum.arguments import Arguments, count, expect_shape, lists, ordered_lik
 from cuaccum.arrays import FLOAT32, Array
 from cuaccum.backend import to_device
 from cuaccum.dist.communicator import SingleRank
+from cuaccum.dist.topology import RankOptions, Topology
+from cuaccum.grads.exchange import Local
 from cuaccum.optim.groups import hyperparameter_row
-from cuaccum.optim.ranks import RankOptions, Ranks
 from cuaccum.optim.result import OutcomeSlots, StepResult
-from cuaccum.optim.rules import Lamb
 from cuaccum.optim.step import Policy, Step, check_max_grad_norm, check_tensor_count, step_arrays
+from cuaccum.rules import RULES
 from cuaccum.tables import Segment
 
 
@@ -61,12 +62,12 @@ def lamb_step(
                 ordered = [ordered_like(backend, state, weight) for state in states]
                 reordered += [(a, b) for a, b in zip(states, ordered, strict=True) if a is not b]
                 grad = ordered_like(backend, grad, weight)
-                segments.append(Segment(i, 0, grad, weight, ordered[0], tuple(ordered[1:])))
+                segments.append(Segment(i, grad, weight, ordered[0], ordered[1:]))
         on_device = (to_device(backend, host) for host in (hyperparameters, counts))
         tables = step_arrays(backend, segments, [0] * tensors, *on_device)
-        ranks = Ranks(backend, SingleRank(), SingleRank(), RankOptions())
+        alone = Topology(backend.index, SingleRank(), SingleRank(), RankOptions())
         used = np.array([row[1] is not None for row in given], bool)
-        runner = Step(backend, Lamb.rule, tables, ranks, OutcomeSlots(backend, batch=1), {})
+        runner = Step(backend, RULES["Lamb"], tables, alone, Local(), OutcomeSlots(backend, 1), {})
         result = runner.run(used, 1.0, policy)
         for state, copy in reordered:
             state[...] = copy

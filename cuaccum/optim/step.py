@@ -9,16 +9,17 @@ import numpy as np
 from cuaccum.arguments import number
 from cuaccum.arrays import CPU, FLOAT32, FLOAT64, Array, address
 from cuaccum.backend import Backend, Measure, Scalar, to_device
-from cuaccum.optim.ranks import Ranks
+from cuaccum.dist.topology import Topology
+from cuaccum.grads.exchange import Local
 from cuaccum.optim.result import OutcomeSlots, StepResult
 from cuaccum.optim.scaler import LossScaler
+from cuaccum.rules import Rule
 from cuaccum.tables import (
     CHECKSUM,
     COEFFICIENTS,
     DECISION,
     MAX_TENSORS,
     USED_FLAGS,
-    Rule,
     Segment,
     Span,
     StepArrays,
@@ -76,52 +77,53 @@ class Policy(NamedTuple):
 
 
 class Step:
-    """Updates a fixed set of segments. With several ranks, `gradients` has this rank's whole
-    gradient buffer for each placed tensor.
-    """
+    """Updates a fixed set of segments. `gradients` has this rank's whole gradient for each."""
 
     def __init__(
         self,
         backend: Backend,
         rule: Rule,
         arrays: StepArrays,
-        ranks: Ranks,
+        topology: Topology,
+        exchange: Local,
         slots: OutcomeSlots,
-        gradients: Mapping[int, Array],
+        gradients: Mapping[int, Any],
     ) -> None:
-        self._backend, self._ranks, self._slots = backend, ranks, slots
-        self.arrays, self._gradients = arrays, gradients
-        self.kernels = backend.step_kernels(rule, arrays)
-        self._unconfirmed = ranks.comm.size > 1 or ranks.stages > 1
+        self._backend, self._topology, self._exchange = backend, topology, exchange
+        self._arrays, self._slots = arrays, slots
+        self._kernels = backend.step_kernels(rule, arrays)
+        self._unconfirmed = topology.comm.size > 1 or topology.stages > 1
         self._own_clip = None
-        if ranks.comm.size > 1 and not ranks.options.clip_after_reduce:
+        if topology.comm.size > 1 and not topology.options.clip_after_reduce:
             self._own_clip = _OwnClip(backend, rule, arrays, gradients)
 
-    def run(self, used: Array, multiplier: Scalar, policy: Policy) -> StepResult:
-        """`used` says which tensors have a gradient on this rank."""
-        ranks, totals = self._ranks, self.arrays.totals
+    def run(self, used: Array, multiplier: Scalar, policy: Policy, checksum: int = 0) -> StepResult:
+        """`used` says which tensors have a gradient on this rank. `checksum` is of the options."""
+        topology, totals = self._topology, self._arrays.totals
         has_norm = policy.skip_nonfinite or policy.max_grad_norm is not None
         slot, result = self._slots.take(has_norm)
         decision = _decision(multiplier, policy, slot)
 
-        which = Measure.USED if has_norm else Measure.NONE
-        if ranks.comm.size > 1:
-            self._zero_unused(used)
+        which = Measure.USED
+        if topology.comm.size > 1:
+            which = Measure.ALL
             if self._own_clip and policy.max_grad_norm:
-                self._own_clip.run(used, decision, ranks)
+                self._own_clip.run(used, decision, topology)
                 decision["max_grad_norm"] = math.inf
-            ranks.describe(decision)
-            which = Measure.ALL if has_norm else Measure.NONE
-        for buckets in ranks.rounds(totals):
-            ranks.reduce_gradients(buckets)
-            self.kernels.measure(used, which, decision)
-            ranks.reduce_totals(totals)
-        ranks.reduce_over_model(totals)
-        self.kernels.decide(decision)
-        self.kernels.update(ranks.reduce_norms if ranks.shards.size > 1 else None)
-        ranks.gather_weights()
+            if topology.options.average:
+                decision["multiplier"] /= topology.comm.size
+            decision["share"] = 1 / topology.replicas
+            decision["checksum"] = checksum ^ self._exchange.checksum
+            decision["checksum_weight"] = topology.checksum_weight
+        for _ in self._exchange.rounds(used, totals):
+            self._kernels.measure(used, which if has_norm else Measure.NONE, decision)
+            topology.sum_totals(totals)
+        topology.sum_over_model(totals)
+        self._kernels.decide(decision)
+        self._kernels.update(topology.sum_norms if topology.shards.size > 1 else None)
+        self._exchange.gather()
         if self._backend.capturing():
-            self._backend.keep_until_done((self.arrays, self._own_clip, ranks.narrow))
+            self._backend.keep_until_done((self._arrays, self._own_clip, self._exchange.narrow))
         return result
 
     def report_disagreement(self, result: StepResult) -> None:
@@ -130,28 +132,22 @@ class Step:
         On GPUs it waits for the first step alone, lest a run that reads no result skip them all.
         """
         if self._backend.index == CPU:
-            if self.arrays.totals[CHECKSUM]:
-                result._fetch()
+            if self._arrays.totals[CHECKSUM]:
+                _ = result.updated
         elif self._unconfirmed and not self._backend.capturing():
-            result._fetch()
+            _ = result.updated
             self._unconfirmed = False
-
-    def _zero_unused(self, used: Array) -> None:
-        unused = [i for i in np.flatnonzero(~used).tolist() if i in self._gradients]
-        if unused:
-            self._backend.accumulate(span_table(Span(self._gradients[i], None) for i in unused))
 
 
 def _decision(multiplier: Scalar, policy: Policy, outcome: Array) -> Table:
-    decision = np.zeros(1, DECISION)
-    by_value = isinstance(multiplier, float)
-    decision["multiplier"] = multiplier if by_value else 1.0
-    decision["device_multiplier"] = 0 if by_value else address(multiplier)
+    decision = Table(np.zeros(1, DECISION))
+    factors = (multiplier, 0) if isinstance(multiplier, float) else (1.0, address(multiplier))
+    decision["multiplier"], decision["device_multiplier"] = factors
     decision["max_grad_norm"] = policy.max_grad_norm or math.inf
     decision["skip_nonfinite"], decision["outcome"] = policy.skip_nonfinite, address(outcome)
     decision["share"] = 1.0
     if policy.scaler:
-        policy.scaler._describe(decision)
+        policy.scaler.describe(decision)
     return decision
 
 
@@ -159,21 +155,21 @@ class _OwnClip:
     """Clips this rank's gradients by their own norm, before they are summed with the others'."""
 
     def __init__(
-        self, backend: Backend, rule: Rule, shard: StepArrays, gradients: Mapping[int, Array]
+        self, backend: Backend, rule: Rule, shard: StepArrays, gradients: Mapping[int, Any]
     ) -> None:
-        whole = [Segment(i, 0, grad, grad, grad, ()) for i, grad in sorted(gradients.items())]
+        whole = [Segment(i, grad, grad, grad, ()) for i, grad in sorted(gradients.items())]
         groups = [0] * len(shard.tensor_groups)
         self._arrays = step_arrays(backend, whole, groups, shard.hyperparameters, shard.counts)
         self._backend, self._kernels = backend, backend.step_kernels(rule, self._arrays)
         self._in_place = span_table(Span(grad, grad) for grad in gradients.values())
         self._factor = backend.empty((), FLOAT32)
 
-    def run(self, used: Array, decision: Table, ranks: Ranks) -> None:
+    def run(self, used: Array, decision: Table, topology: Topology) -> None:
         question = decision.copy()
         question["clip_factor"] = address(self._factor)
-        if not ranks.options.average:  # the caller has divided by the number of ranks
-            question["multiplier"] *= ranks.comm.size
+        if not topology.options.average:  # the caller has divided by the number of ranks
+            question["multiplier"] *= topology.comm.size
         self._kernels.measure(used, Measure.USED, question)
-        ranks.reduce_over_model(self._arrays.totals)
+        topology.sum_over_model(self._arrays.totals)
         self._kernels.decide(question)
         self._backend.accumulate(self._in_place, self._factor)

@@ -5,17 +5,12 @@
 #pragma once
 #include "step.cuh"
 
-// Whose norm a layerwise rule needs besides the weight's.
-enum class Probe { NOTHING, GRADIENT, DESCENT };
-
-struct Rule {
+struct Equations {
   using H = const Coefficients&;
-  static constexpr Probe PROBE = Probe::NOTHING;
   static __device__ double trust_ratio(H h, double weight_norm, double probe_norm) { return 1.0; }
 };
 
-struct AdamW : Rule {
-  static constexpr int STATES = 2;
+struct AdamW : Equations {
   static __device__ void advance(H h, float rate, float g, float p, float& m, float& v) {
     m = h.beta1 * m + h.one_minus_beta1 * g;
     v = h.beta2 * v + h.one_minus_beta2 * g * g;
@@ -26,7 +21,6 @@ struct AdamW : Rule {
 };
 
 struct Lamb : AdamW {
-  static constexpr Probe PROBE = Probe::DESCENT;
   static __device__ double trust_ratio(H h, double weight_norm, double probe_norm) {
     if (weight_norm == 0 || probe_norm == 0 || !(h.always_adapt || h.weight_decay)) return 1.0;
     return h.trust_clip ? fmin(weight_norm / probe_norm, 1.0) : weight_norm / probe_norm;
@@ -42,8 +36,7 @@ struct Adam : AdamW {
   }
 };
 
-struct Adamax : Rule {
-  static constexpr int STATES = 2;
+struct Adamax : Equations {
   static __device__ void advance(H h, float rate, float g, float p, float& m, float& v) {
     g += h.weight_decay * p;
     m = h.beta1 * m + h.one_minus_beta1 * g;
@@ -54,8 +47,7 @@ struct Adamax : Rule {
   }
 };
 
-struct SGD : Rule {  // beta1 is the momentum
-  static constexpr int STATES = 1;
+struct SGD : Equations {  // beta1 is the momentum
   static __device__ void advance(H h, float rate, float g, float p, float& m, float& v) {
     m = h.beta1 * m + (g + h.weight_decay * p);
   }
@@ -64,9 +56,7 @@ struct SGD : Rule {  // beta1 is the momentum
   }
 };
 
-struct Lars : Rule {  // beta1 is the momentum
-  static constexpr int STATES = 1;
-  static constexpr Probe PROBE = Probe::GRADIENT;
+struct Lars : Equations {  // beta1 is the momentum
   static __device__ double trust_ratio(H h, double weight_norm, double probe_norm) {
     if (weight_norm == 0 || probe_norm == 0 || !h.weight_decay) return 1.0;
     return h.lars_coeff * weight_norm / (probe_norm + h.weight_decay * weight_norm + h.eps);
@@ -77,8 +67,7 @@ struct Lars : Rule {  // beta1 is the momentum
   static __device__ float descent(H h, float rate, float g, float p, float m, float v) { return m; }
 };
 
-struct DecayedAdagrad : Rule {  // beta2 is the decay
-  static constexpr int STATES = 1;
+struct DecayedAdagrad : Equations {  // beta2 is the decay
   static __device__ void advance(H h, float rate, float g, float p, float& m, float& v) {
     m = h.beta2 * m + h.one_minus_beta2 * g * g;
   }

@@ -1,25 +1,27 @@
-// The passes of one update rule, named by the macro RULE. A layerwise rule launches probe,
-// sum_norms and update; any other launches update alone.
+// The passes of one update rule. The macros RULE, STATES and PROBE are from its record. A layerwise
+// rule launches probe, sum_norms and update; any other launches update alone.
 #include "rules.cuh"
 #include "sums.cuh"
 
+enum Probe { NOTHING, GRADIENT, DESCENT };  // cuaccum.rules.Probe
+
 // To probe its descent a rule must advance first, and then the update needs no gradient.
-constexpr bool ADVANCES_IN_PROBE = RULE::PROBE == Probe::DESCENT;
-constexpr bool LAYERWISE = RULE::PROBE != Probe::NOTHING;
+constexpr bool ADVANCES_IN_PROBE = PROBE == DESCENT;
+constexpr bool LAYERWISE = PROBE != NOTHING;
 
 struct States {
   Values m = {}, v = {};
 
   template <class Tile>
   __device__ __forceinline__ void load(Tile tile, const Segment& segment) {
-    if (RULE::STATES > 0) m = tile.load(segment.state1);
-    if (RULE::STATES > 1) v = tile.load(segment.state2);
+    if (STATES > 0) m = tile.load(segment.state1);
+    if (STATES > 1) v = tile.load(segment.state2);
   }
 
   template <class Tile>
   __device__ __forceinline__ void store(Tile tile, const Segment& segment) const {
-    if (RULE::STATES > 0) tile.store(segment.state1, m);
-    if (RULE::STATES > 1) tile.store(segment.state2, v);
+    if (STATES > 0) tile.store(segment.state1, m);
+    if (STATES > 1) tile.store(segment.state2, v);
   }
 };
 
@@ -125,15 +127,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) update(const Step step)
     if (!ADVANCES_IN_PROBE) s.store(tile, segment);
     tile.store(segment.master, p);
     if (segment.weight_dtype != FLOAT32) tile.store(segment.weight, p, segment.weight_dtype);
-  });
-}
-
-// Sets the masters whose weights the caller has changed. One block per chunk.
-extern "C" __global__ void __launch_bounds__(THREADS) refresh_masters(const Step step) {
-  const Segment segment = step.segments[step.chunk_segments[blockIdx.x]];
-  if (segment.weight_dtype == FLOAT32) return;
-  Chunk(segment, blockIdx.x).for_each_tile(all_aligned(segment), [&](auto tile) {
-    Values p = tile.load(segment.master);
-    follow_weights<true>(tile, segment, p);
   });
 }

@@ -8,9 +8,7 @@ from typing import NamedTuple
 import torch
 
 from cuaccum.arguments import flag
-from cuaccum.deferred import WeightGradStore
-
-_this_thread = threading.local()
+from cuaccum.grads.deferred import WeightGradStore
 
 
 class Deferral(NamedTuple):
@@ -18,8 +16,11 @@ class Deferral(NamedTuple):
     copy: bool
 
 
-def current_deferral() -> Deferral | None:
-    return getattr(_this_thread, "deferral", None)
+class _PerThread(threading.local):
+    deferral: Deferral | None = None
+
+
+this_thread = _PerThread()
 
 
 @contextmanager
@@ -31,12 +32,12 @@ def deferred(store: WeightGradStore, *, copy: bool = False) -> Iterator[None]:
     """
     if not isinstance(store, WeightGradStore):
         raise TypeError(f"store must be a WeightGradStore, not {type(store).__name__}")
-    outer = current_deferral()
-    _this_thread.deferral = Deferral(store, flag("copy", copy))
+    outer = this_thread.deferral
+    this_thread.deferral = Deferral(store, flag("copy", copy))
     try:
         # Else a GPU's backward runs on another thread. torch's own thread-local objects would
         # follow it there, but storing one crashes torch 2.10 and 2.11.
         with torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
-        _this_thread.deferral = outer
+        this_thread.deferral = outer

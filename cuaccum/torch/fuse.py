@@ -4,8 +4,8 @@ import sys
 
 from torch import nn
 
-from cuaccum.torch.gradients import DTYPES, sum_in_fp32
-from cuaccum.torch.linear import FusedLinear, can_fuse
+from cuaccum.torch.grads import DTYPES, sum_in_fp32
+from cuaccum.torch.linear import FusedLinear
 
 
 def fuse_linears(model: nn.Module) -> list[str]:
@@ -28,7 +28,9 @@ def fuse_linears(model: nn.Module) -> list[str]:
         # A `forward` on the instance, as offloading hooks set, would hide the class's.
         if type(module) not in fused_types or "forward" in vars(module):
             continue
-        if can_fuse(module.weight, module.bias) and module.weight.dtype in DTYPES:
+        # Pruning and parametrizations give a temporary in place of a Parameter.
+        kinds = {type(module.weight), type(module.weight if module.bias is None else module.bias)}
+        if kinds == {nn.Parameter} and module.weight.dtype in DTYPES:
             for parameter in module.parameters(recurse=False):
                 sum_in_fp32(parameter)
             module.__class__ = fused_types[type(module)]  # so that copies and pickles stay fused

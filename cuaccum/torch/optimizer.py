@@ -3,20 +3,24 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
+from operator import is_
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from cuaccum import torch_private
 from cuaccum.dist.agreement import together
+from cuaccum.dist.topology import communicator
+from cuaccum.grads.parameter import Parameter
 from cuaccum.optim.optimizer import CommonOptions
 from cuaccum.optim.optimizer import Optimizer as Core
-from cuaccum.optim.ranks import communicator
 from cuaccum.optim.result import StepResult
 from cuaccum.optim.scaler import LossScaler
+from cuaccum.optim.state import State
 from cuaccum.torch import state
-from cuaccum.torch.gradients import TensorParameter, as_tensor
-from cuaccum.torch.members import Members, wrap
+from cuaccum.torch.grads import Grads, as_tensor, wrap
 
 Group = dict[str, Any]
 
@@ -33,19 +37,18 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     _core_type: ClassVar[Callable[..., Core]]
-    _option_names: ClassVar[list[str]]
+    _option_names: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls, core: type[Core] | None = None) -> None:
         if core is not None:
-            cls._core_type, signature = core, inspect.signature(core)
-            cls._option_names = list(signature.parameters)[1:-1]  # between params and **common
-            cls.__signature__ = signature  # type: ignore[attr-defined]
+            cls._core_type, cls._option_names = staticmethod(core), core.rule.options
+            cls.__signature__ = inspect.signature(core)  # type: ignore[attr-defined]
 
     def __init__(self, params: Any, *args: Any, **options: Any) -> None:
         kind = type(self)
-        if not hasattr(kind, "_core_type"):
+        if not hasattr(self, "_core_type"):
             raise TypeError("Optimizer is a base class: use a rule, such as cuaccum.torch.AdamW")
-        known = [*kind._option_names, *CommonOptions.__annotations__]
+        known = [*self._option_names, *CommonOptions.__annotations__]
         if unknown := [name for name in options if name not in known]:
             raise TypeError(
                 f"{kind.__name__} has no option {unknown[0]!r}; it takes {', '.join(known)}"
@@ -56,7 +59,7 @@ class Optimizer(torch.optim.Optimizer):
         with together(*(communicator(key, options.get(key)) for key in ("comm", "model_comm"))):
             super().__init__(params, {})
             groups = self._core_groups(self.param_groups)
-        self._take(kind._core_type(groups, *self._args, **self._options))
+        self._take(self._core_type(groups, *self._args, **self._options))
         self.defaults.update(self._core.defaults)
         for group in self.param_groups:
             group.update(self.defaults | group)
@@ -64,7 +67,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _core_groups(self, groups: Sequence[Group], first: int = 0) -> list[Group]:
         core_groups = []
-        wrapped: dict[int, TensorParameter] = {}  # so that the core recognizes a repeat
+        wrapped: dict[int, Parameter] = {}  # so that the core recognizes a repeat
         for group in groups:
             if refused := [key for key in _NOT_HONOURED if group.get(key)]:
                 raise ValueError(
@@ -84,7 +87,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _take(self, core: Core) -> None:
         self._core = core
-        self._members = Members([p for group in core.param_groups for p in group["params"]])
+        self._grads = Grads(core.shard.parameters)
 
     def add_param_group(self, param_group: Group) -> None:
         """Take on more parameters, with fresh state. Collective."""
@@ -93,9 +96,9 @@ class Optimizer(torch.optim.Optimizer):
             return
         core, groups = self._current(), len(self.param_groups)
         try:
-            with together(core._ranks.comm):
+            with together(core.shard.topology.comm):
                 super().add_param_group(param_group)
-                (group,) = self._core_groups([param_group], len(self._members.tensors))
+                (group,) = self._core_groups([param_group], len(self._grads.tensors))
             core.add_param_group(group)
         except Exception:
             del self.param_groups[groups:]
@@ -105,7 +108,10 @@ class Optimizer(torch.optim.Optimizer):
     def _current(self) -> Core:
         """The core, brought up to date with the groups and the parameters."""
         core = self._core
-        if not self._members.are(self.param_groups):
+        listed = list(chain.from_iterable(group["params"] for group in self.param_groups))
+        if len(listed) != len(self._grads.tensors) or not all(
+            map(is_, listed, self._grads.tensors)
+        ):
             raise RuntimeError(
                 "the parameters in param_groups were changed: add more with add_param_group, "
                 "or build a new optimizer"
@@ -113,39 +119,38 @@ class Optimizer(torch.optim.Optimizer):
         for core_group, group in zip(core.param_groups, self.param_groups, strict=True):
             for name in self._option_names:
                 core_group[name] = _number(group[name])
-        if self._members.have_moved():
+        if self._grads.have_moved():
             self._follow_move()
-        self._members.thaw()
+        self._grads.thaw()
         return self._core
 
     def _follow_move(self) -> None:
         """After `model.to()` or `p.data =`: a new core on the new memory, with the same state."""
-        old = self._core
-        old._refuse_if_superseded()
-        old._refuse_if_waiting("follow parameters to new memory")
-        if self._has_ranks():
+        old = self._core.shard
+        old.refuse_if_superseded()
+        old.refuse_if_waiting("follow parameters to new memory")
+        if old.topology.has_ranks:
             raise RuntimeError(
                 "parameters were moved or cast after this optimizer was built, which it cannot "
                 "follow with comm or model_comm: call model.to() first"
             )
         groups = self._core_groups(self.param_groups)
         new = state.carried_over(
-            old, groups, lambda: type(self)._core_type(groups, *self._args, **self._options)
+            old, groups, lambda: self._core_type(groups, *self._args, **self._options)
         )
         self._take(new)
 
-    def _has_ranks(self) -> bool:
-        return self._core._ranks.comm.size > 1 or self._core._ranks.model_comm.size > 1
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
+    def _keeps_grad_scaler_out(self) -> bool:
         """True makes GradScaler leave `.grad` alone and set `found_inf`, so that `step` refuses.
 
         It would unscale a window's sum many times, or skip a collective step on one rank only.
         """
-        return self._core._window > 1 or self._core.scaler is not None or self._has_ranks()
+        shard = self._core.shard
+        return shard.sums.window > 1 or shard.scaler is not None or shard.topology.has_ranks
 
-    @torch._disable_dynamo  # type: ignore[attr-defined]
+    vars()[torch_private.UNSCALES_BY_ITSELF] = property(_keeps_grad_scaler_out)
+
+    @torch_private.not_compiled  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None, grad_multiplier: Any = 1.0) -> Any:
         """Update the weights from their `.grad`s, times `grad_multiplier`, and set those to None.
 
@@ -167,32 +172,33 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
 
         core = self._current()
-        core._refuse_if_superseded()
-        if core._window_calls and self._members.release():
-            core._window_calls = 0
+        shard, sums = core.shard, core.shard.sums
+        shard.refuse_if_superseded()
+        if sums.calls and self._grads.release():
+            sums.calls = 0
             raise RuntimeError(
                 f"a .grad was cleared or replaced inside a window of accumulation_steps="
-                f"{core._window}. Clear gradients with the optimizer's zero_grad(), not the "
+                f"{sums.window}. Clear gradients with the optimizer's zero_grad(), not the "
                 "model's; with transformers.Trainer, leave accumulation_steps at 1"
             )
-        if core._window_calls + 1 < core._window:
+        if sums.calls + 1 < sums.window:
             self.last_result = core.step(grad_multiplier)
-            self._members.hold()
+            self._grads.hold()
             return loss
-        with core._running():  # the copies must follow writes from other streams
-            core._place_thawed()
-            core._ledger.filled[:] = self._members.gather()
+        with shard.running():  # the copies must follow writes from other streams
+            shard.place_thawed()
+            sums.adopt(self._grads.gather())
         self.last_result = core.step(grad_multiplier)
-        self._members.clear()
+        self._grads.clear()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop or zero the gradients. Inside an accumulation window, do nothing."""
-        if self._core._window_calls:
+        if self._core.shard.sums.calls:
             return
         self._core.zero_grad()
         if set_to_none:
-            self._members.clear()
+            self._grads.clear()
         else:
             super().zero_grad(set_to_none=False)
 
@@ -221,17 +227,17 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def loss_scale(self) -> Tensor:
         """The scaler's scale as a 0-d tensor, in the same memory. Multiply the loss by it."""
-        if self._members.have_moved():
+        if self._grads.have_moved():
             self._current()
         if self.scaler is None:
             raise RuntimeError("there is no loss scale: pass scaler=cuaccum.LossScaler()")
-        with self._core._running():
+        with self._core.shard.running():
             return as_tensor(self.scaler.scale)
 
-    def _parameter(self, tensor: Tensor) -> TensorParameter:
+    def _parameter(self, tensor: Tensor) -> Parameter:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"parameter must be a tensor, not {type(tensor).__name__}")
-        for member, parameter in zip(self._members.tensors, self._members.parameters, strict=True):
+        for member, parameter in zip(self._grads.tensors, self._core.shard.parameters, strict=True):
             if member is tensor:
                 return parameter
         raise ValueError(f"the parameter of shape {tuple(tensor.shape)} is not in this optimizer")
@@ -239,7 +245,7 @@ class Optimizer(torch.optim.Optimizer):
     def master(self, parameter: Tensor) -> Tensor:
         """A copy of the parameter's whole fp32 value, on its device. Collective."""
         core = self._current()
-        with core._running():
+        with core.shard.running():
             # Into torch's pool, which orders the reuse of memory across its own streams.
             return as_tensor(core.master(self._parameter(parameter))).clone()
 
@@ -256,25 +262,26 @@ class Optimizer(torch.optim.Optimizer):
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
         state_dict = dict(state_dict)
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
+        pre_hooks, post_hooks = torch_private.load_hooks(self)
+        for before in pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
-        with self._lend_core(loading=True) as core:
-            groups = state.load(core, state_dict, self.param_groups)
+        with self.lend(loading=True) as shard:
+            groups = state.load(shard, state_dict, self.param_groups)
             for group, saved in zip(self.param_groups, groups, strict=True):
                 group.update(saved)
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+        for after in post_hooks.values():
             after(self)
 
     @contextmanager
-    def _lend_core(self, loading: bool) -> Iterator[Core]:
+    def lend(self, loading: bool) -> Iterator[State]:
         """For a save or a load, `cuaccum.save` and `cuaccum.load` among them."""
         core = self._current()
-        yield core
+        yield core.shard
         if loading:
             for group, core_group in zip(self.param_groups, core.param_groups, strict=True):
                 group.update({name: core_group[name] for name in self._option_names})
-            self._members.release()
-            self._members.clear()
+            self._grads.release()
+            self._grads.clear()
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError(
@@ -285,7 +292,8 @@ class Optimizer(torch.optim.Optimizer):
 
 def _add_state(optimizer: Any, packed: dict[str, Any]) -> None:
     """A hook, so that the user's own hooks see the whole dict."""
-    packed.update(state.dump(optimizer._current()))
+    with optimizer.lend(loading=False) as shard:
+        packed.update(state.dump(shard))
 
 
 def _number(value: Any) -> Any:

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from cuaccum.arrays import FLOAT32
-from cuaccum.dist.agreement import together
-from cuaccum.optim import state as core_state
+from cuaccum.arrays import FLOAT32, shaped_like
+from cuaccum.optim import saved as core_state
 from cuaccum.optim.optimizer import Optimizer as Core
-from cuaccum.optim.state import MASTER, item
+from cuaccum.optim.saved import item
+from cuaccum.optim.state import MASTER, State
 
 Group = dict[str, Any]
 
 _MEMBERS = ("params", "param_names")
 
 
-def dump(core: Core) -> dict[str, Any]:
+def dump(shard: State) -> dict[str, Any]:
     """All of a state dict but its "param_groups"."""
-    common = core.state_dict()
+    common = core_state.state_dict(shard)
     del common["groups"]
     entries = [
         {key: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for key, v in entry.items()}
@@ -29,16 +29,16 @@ def dump(core: Core) -> dict[str, Any]:
     return {"state": dict(enumerate(entries)), "cuaccum": common}
 
 
-def load(core: Core, saved: Mapping[str, Any], groups: Sequence[Group]) -> list[Group]:
+def load(shard: State, saved: Mapping[str, Any], groups: Sequence[Group]) -> list[Group]:
     """Load the core, and return what was saved for each of `groups`, foreign keys included."""
-    with together(core._ranks.comm, core._ranks.model_comm):
+    with shard.topology.together():
         where = "state_dict"
         if "cuaccum" not in saved:
             raise ValueError(
                 f"{where} has no 'cuaccum' entry: it must come from a cuaccum.torch optimizer"
             )
         saved_groups = list(item(saved, "param_groups", where, Sequence))
-        entries, keys = item(saved, "state", where, Mapping), core_state.keys(core)
+        entries, keys = item(saved, "state", where, Mapping), core_state.keys(shard)
         ids = [i for group in saved_groups for i in item(group, "params", "a group", Sequence)]
         names = [name for group in saved_groups for name in group.get("param_names", ())]
         by_name = isinstance(keys[0], str) and len(names) == len(ids)
@@ -55,7 +55,7 @@ def load(core: Core, saved: Mapping[str, Any], groups: Sequence[Group]) -> list[
                 key: item(entries, i, "its state") for key, i in zip(keys, ids, strict=True)
             },
         }
-    core.load_state_dict(description)
+    core_state.load_state_dict(shard, description)
 
     if by_name:  # groups may come in another order, and the core has checked that they pair up
         by_members = {frozenset(g.get("param_names", ())): g for g in saved_groups}
@@ -69,31 +69,31 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
 
 
-def carried_over(old: Core, groups: Sequence[Group], build: Callable[[], Core]) -> Core:
+def carried_over(old: State, groups: Sequence[Group], build: Callable[[], Core]) -> Core:
     """`build` a core on `groups` that goes on where `old`, on one rank, left off.
 
     The old weights are not read: `share_memory()` frees them.
     """
     parameters = [parameter for group in groups for parameter in group["params"]]
-    with old._running() as backend:
+    with old.running() as backend:
         saved = core_state.describe(old)
         entries = zip(saved["parameters"].values(), parameters, strict=True)
         for tensor, (entry, parameter) in enumerate(entries):
-            weight = parameter._view.array
+            weight = parameter.view.array
             if list(weight.shape) != entry["shape"]:
                 raise RuntimeError(
                     f"parameter {tensor} had shape {tuple(entry['shape'])}, but now has "
                     f"{weight.shape}: build a new optimizer"
                 )
             entry["dtype"] = weight.dtype.name
-            for field in core_state.fields(old, tensor) if entry["has_state"] else ():
-                parts = [core_state.held(old, s, field) for s in old._layout.segments[tensor]]
-                entry[field] = backend.download(old._whole(tensor, parts))
+            for field in old.fields(tensor) if entry["has_state"] else ():
+                values = backend.download(old.view(tensor, field, old.held(tensor, field)))
+                entry[field] = shaped_like(values, old.weight(tensor))
             if entry["has_state"] and weight.dtype != FLOAT32 and MASTER not in entry:
                 entry[MASTER] = parameter.data.float()
         if old.scaler:
-            old.scaler._detach(backend)
+            old.scaler.detach(backend)
     new = build()
     new.load_state_dict(saved)
-    new._window_calls = old._window_calls
+    new.shard.sums.calls = old.sums.calls
     return new

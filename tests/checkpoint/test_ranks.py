@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 
 import cuaccum as ca
 from cuaccum.checkpoint import reading
-from cuaccum.optim import layout
+from cuaccum.grads import buckets
 from tests.checkpoint.faults import watched
 from tests.checkpoint.runs import Run
 from tests.checkpoint.threads import on_ranks
@@ -53,7 +53,7 @@ def test_state_is_not_saved_by_shard(tmp_path):
 @pytest.mark.parametrize("bucket", [64, 1 << 24])
 @pytest.mark.parametrize(("savers", "shard_ranks"), [(1, 1), (3, 3), (4, 2), (2, 1)])
 def test_any_number_of_ranks_loads_any_save(tmp_path, monkeypatch, bucket, savers, shard_ranks):
-    monkeypatch.setattr(layout, "BUCKET_ELEMENTS", bucket)
+    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", bucket)
     saved = saved_by(savers, tmp_path, shard_ranks=shard_ranks)
     assert loaded_by(1, tmp_path) == [saved]
     assert loaded_by(2, tmp_path) == [saved] * 2

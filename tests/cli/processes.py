@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from cuaccum.cli.isolation import Outcome, describe
+from cuaccum.testing.isolation import Outcome, describe
 
 
 def simulate_children(monkeypatch, **options):

@@ -34,13 +34,8 @@ def leave():
 def lose_the_bias(backend):
     """The real check of a kernel that is given no bias."""
     from cuaccum.arrays import BFLOAT16
-    from cuaccum.cli.check_products import grad_add
+    from cuaccum.testing import check_products
 
-    sound = backend.grad_add
-
-    def broken(jobs, kernel):
-        jobs[0].bias = None
-        sound(jobs, kernel)
-
-    backend.grad_add = broken
-    return grad_add(backend, "cublas", BFLOAT16)
+    sound = check_products.Product
+    check_products.Product = lambda x, dy, weight, bias, *rest: sound(x, dy, weight, None, *rest)
+    yield from check_products.grad_add(backend, "cublas", BFLOAT16)

@@ -1,11 +1,14 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import cuaccum as ca
 from cuaccum.arrays import BFLOAT16, CPU
 from cuaccum.backend import backend_for
-from cuaccum.cli import check, check_tensors, main
+from cuaccum.cli import check, main
 from cuaccum.cli.check import Check
+from cuaccum.testing import check_products, check_tensors
 from tests.cli import tasks
 from tests.cli.processes import plant_bug, rows_of, run_children_here, simulate_children
 
@@ -103,15 +106,15 @@ def vary_a_last_place(job, calls):
     ],
 )
 def test_a_subtle_fault_is_noticed(run, monkeypatch, fault, message):
-    backend, calls = backend_for(CPU), []
-    sound = backend.grad_add
+    sound, calls = check_products.add_all, []
 
-    def broken(jobs, kernel):
-        sound(jobs, kernel)
+    def broken(products, kernel, overwrite):
+        sound(products, kernel, overwrite)
         calls.append(kernel)
-        fault(jobs[0], len(calls))
+        matrix, bias = products[0].values[2:]
+        fault(SimpleNamespace(matrix=matrix, bias=bias), len(calls))
 
-    monkeypatch.setattr(backend, "grad_add", broken)
+    monkeypatch.setattr(check_products, "add_all", broken)
     status, printed = run("--device", "cpu", "grad_add-bfloat16")
     assert status == 1
     assert message in printed

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from cuaccum.cli.isolation import isolated
+from cuaccum.testing.isolation import isolated
 from tests.cli import tasks
 
 

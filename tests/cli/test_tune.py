@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 
 import cuaccum as ca
-from cuaccum.arrays import BFLOAT16, CPU
+from cuaccum.arrays import BFLOAT16, CPU, round_up
 from cuaccum.backend import backend_for
-from cuaccum.cli import check, check_products, main, tune
-from cuaccum.cli.check_products import Layer
-from cuaccum.cli.compare import WrongResult
-from cuaccum.cli.timing import Timer, Times
-from cuaccum.cli.workload import LAYOUTS, Shape, Workload, pinned
+from cuaccum.cli import check, main, tune
+from cuaccum.testing import check_products
+from cuaccum.testing.check_products import Layer
+from cuaccum.testing.compare import WrongResult
+from cuaccum.testing.timing import Timer, Times
+from cuaccum.testing.workload import LAYOUTS, Shape, Workload, pinned
 from tests.cli.processes import rows_of, run_children_here
 
 SHAPE = "40x24x72"
@@ -60,9 +61,9 @@ def spoil_cublas(monkeypatch, rows):
 
     sound = blas._multiply
 
-    def broken(handle, dtype, product):
-        if product.terms[0][2] != rows:
-            sound(handle, dtype, product)
+    def broken(recipe, dtype, job, term):
+        if job.terms[0][2] != round_up(rows, 32):
+            sound(recipe, dtype, job, term)
 
     monkeypatch.setattr(blas, "_multiply", broken)
 
@@ -84,7 +85,7 @@ def test_an_earlier_win_of_a_kernel_that_now_fails_is_pointed_out(run, monkeypat
 
 
 def test_nothing_is_stored_if_all_fail(run, monkeypatch):
-    monkeypatch.setattr(check_products, "run_products", lambda *_: None)
+    monkeypatch.setattr(check_products, "add_all", lambda *_: None)
     status, printed, stored = run(SHAPE)
     assert (status, stored) == (1, {})
     assert "Nothing was stored" in printed
@@ -116,7 +117,7 @@ def test_a_workload_verifies_every_element(layout, fault):
 
     def prepare(operands):
         def call():
-            pinned(backend, "auto", operands)()
+            pinned("auto", operands)()
             dweight = operands.dweight
             if fault == "one element":
                 dweight[-1, -1] += 0.01
@@ -141,7 +142,7 @@ def test_a_round_outgrows_the_cache():
 
     def prepare(operands):
         seen.extend([*operands.xs, *operands.dys, operands.dweight])
-        return pinned(backend, "auto", operands)
+        return pinned("auto", operands)
 
     Workload(backend, Shape(64, 32, 48), BFLOAT16, "in_out", 50_000).verified_calls(prepare)
     assert sum({array.ctypes.data: array.nbytes for array in seen}.values()) >= 3 * 50_000

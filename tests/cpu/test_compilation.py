@@ -52,7 +52,11 @@ def test_a_read_only_install_caches_only_the_kernels_in_use_at_home(read_only_in
     step_with_home(read_only_install, home)
     cached = {path: path.stat().st_mtime_ns for path in home.rglob("*.nbc")}
     kernels = sorted(path.name.split(".")[1].rpartition("_")[0] for path in cached)
-    assert kernels == ["_accumulate_chunks", "_measure_chunks", "decide", "update_chunks", "weigh"]
+    assert kernels == [
+        *(f"_{name}_chunks" for name in ("accumulate_span", "measure", "update_alone")),
+        "decide",
+        "weigh",
+    ]
     step_with_home(read_only_install, home)
     assert {path: path.stat().st_mtime_ns for path in home.rglob("*.nbc")} == cached
 

@@ -118,7 +118,7 @@ def test_calls_on_tensors_run_on_torchs_threads(monkeypatch):
     monkeypatch.setattr(threads, "thread_count", lambda: torch.get_num_threads() + 1)
     monkeypatch.setattr(threads, "_pool", None)
     arrivals = np.zeros(1, np.int64)
-    with backend_for(CPU).activated(torch_stream=True):
+    with backend_for(CPU, torch=True).activated():
         threads.run(1 << 30, meet, arrivals, torch.get_num_threads())
     assert arrivals[0] == torch.get_num_threads()
 

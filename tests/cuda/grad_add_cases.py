@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from cuaccum.arrays import BFLOAT16, FLOAT32, FLOAT64
+from cuaccum.grads.products import row_strides
 from cuaccum.tables import GradAdd
 
 # Each pinned kernel, on a simulator that has what it needs.
@@ -27,7 +28,50 @@ def module(name=""):
 
 
 def backend():
-    return module().backend(0)
+    return module().backend(0, False)
+
+
+@dataclass
+class Job:
+    """A GradAdd and its numbers, as arrays."""
+
+    terms: list
+    matrix: object
+    bias: object = None
+    bias_of_left: bool = False
+    overwrite_matrix: bool = False
+    overwrite_bias: bool = False
+
+
+def described(jobs):
+    """The dtype, the GradAdds and the numbers."""
+    found, numbers = [], []
+    for job in jobs:
+        terms, of_left = job.terms, job.bias_of_left
+        matrix, bias = (a if a is not None and a.size else None for a in (job.matrix, job.bias))
+        if matrix is None and of_left:
+            terms, of_left = [(right, left) for left, right in terms], False
+        strides = tuple(row_strides(left) + row_strides(right) for left, right in terms)
+        dtypes = (None if a is None else a.dtype for a in (matrix, bias))
+        found.append(GradAdd(*(side.shape[1] for side in terms[0]), strides, *dtypes, of_left))
+        for output, overwrite in (matrix, job.overwrite_matrix), (bias, job.overwrite_bias):
+            numbers += 0 if output is None else output.data.ptr, overwrite
+        for left, right in terms:
+            numbers += left.shape[0], left.data.ptr, right.data.ptr
+    return jobs[0].terms[0][0].dtype, tuple(found), numbers
+
+
+def work_of(jobs):
+    return module("grad_add").describe(*described(jobs))
+
+
+def candidates(jobs):
+    return module("grad_add").candidates(backend(), work_of(jobs))
+
+
+def launch(jobs, kernel):
+    dtype, found, numbers = described(jobs)
+    backend().plan(dtype, found, kernel)(backend().stream(), numbers)
 
 
 def place(gpu, values, layout):
@@ -123,7 +167,7 @@ class Case:
             self.bias = accumulator(side.sum(0), abs(side).sum(0), overwrite[1])
         self.outputs = [output for output in (self.matrix, self.bias) if output]
         arrays = [output and output.array for output in (self.matrix, self.bias)]
-        self.job = GradAdd(terms, *arrays, bias == "left", *overwrite)
+        self.job = Job(terms, *arrays, bias == "left", *overwrite)
 
     def check(self):
         for output in self.outputs:
@@ -135,12 +179,11 @@ class Case:
 
 def queue(gpu, kernel, jobs):
     """Skips only on a real card that lacks the kernel, whatever the shapes."""
-    grad_add = module("grad_add")
     if gpu.name == "cuda" and kernel != "auto":
         plain = Case(gpu, 8, 8, [8], jobs[0].terms[0][0].dtype)
-        if kernel not in grad_add.candidates(backend(), [plain.job]):
+        if kernel not in candidates([plain.job]):
             pytest.skip(f"this card or installation has no {kernel}")
-    grad_add.run(backend(), jobs, kernel)
+    launch(jobs, kernel)
 
 
 def run_and_check(gpu, kernel, *cases):

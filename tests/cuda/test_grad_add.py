@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from cuaccum.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from cuaccum.tables import GradAdd
 from tests.cuda.grad_add_cases import (
     CUBLAS,
     LAYOUTS,
@@ -12,7 +11,9 @@ from tests.cuda.grad_add_cases import (
     OURS,
     SIMT,
     Case,
+    Job,
     backend,
+    launch,
     module,
     queue,
     run_and_check,
@@ -105,8 +106,8 @@ def eager_splits(gpu, monkeypatch):
     kernels = module("grad_add.kernels")
     for kernel in (kernels.SIMT, kernels.MMA, kernels.WGMMA):
         monkeypatch.setitem(vars(kernel), "overhead", 1)
-    yield
-    module("grad_add.plan").plan.cache_clear()
+    module("grad_add")._GROUP_RECIPES.cache_clear()
+    module("grad_add")._SINGLE_RECIPES.cache_clear()
 
 
 @pytest.mark.parametrize("bias", ["left", "right"])
@@ -168,7 +169,7 @@ def test_inf_and_nan_stay_in_their_row_and_column(gpu, kernel):
     terms = [(gpu.array(left), gpu.array(right))]
     left, right = left.astype(np.float32), right.astype(np.float32)
     jobs = [
-        GradAdd(terms, gpu.xp.zeros((72, 136), FLOAT32), gpu.xp.zeros(size, FLOAT32), size == 72)
+        Job(terms, gpu.xp.zeros((72, 136), FLOAT32), gpu.xp.zeros(size, FLOAT32), size == 72)
         for size in (72, 136)
     ]
     queue(gpu, kernel, jobs)
@@ -182,9 +183,7 @@ def test_float32_keeps_every_bit(gpu, kernel):
     """TF32 would drop the low 13."""
     values = np.random.default_rng(0).standard_normal((16, 16)).astype(FLOAT32)
     matrix = gpu.xp.zeros((16, 16), FLOAT32)
-    queue(
-        gpu, kernel, [GradAdd([(gpu.array(np.eye(16, dtype=FLOAT32)), gpu.array(values))], matrix)]
-    )
+    queue(gpu, kernel, [Job([(gpu.array(np.eye(16, dtype=FLOAT32)), gpu.array(values))], matrix)])
     np.testing.assert_array_equal(gpu.host(matrix), values)
 
 
@@ -209,7 +208,7 @@ def test_a_16_bit_accumulator_is_rounded_once_however_many_terms(gpu, small_tabl
     zero = gpu.array(np.zeros((1, 8), BFLOAT16))
     weight, bias = (gpu.array(np.full(shape, 512, BFLOAT16)) for shape in [(8, 8), 8])
     terms = [(one, one), (zero, zero), (zero, zero)] * 4
-    queue(gpu, "simt", [GradAdd(terms, weight if matrix else None, bias)])
+    queue(gpu, "simt", [Job(terms, weight if matrix else None, bias)])
     assert (gpu.host(bias) == 516).all()
     assert (gpu.host(weight) == (516 if matrix else 512)).all()
 
@@ -228,7 +227,7 @@ def test_a_captured_group_replays(gpu, kernel, eager_splits):
     with gpu.xp.cuda.Stream() as stream:
         stream.begin_capture()
         with backend().activated():
-            module("grad_add").run(backend(), [case.job for case in captured], kernel)
+            launch([case.job for case in captured], kernel)
         graph = stream.end_capture()
         assert [case.bits() for case in captured] == before
         graph.launch()
@@ -247,6 +246,6 @@ def test_offsets_past_32_bits(kernel):
     left = gpu.array((np.arange(p) % 251).astype(FLOAT16)[None])
     right = gpu.array((np.arange(side) % 241).astype(FLOAT16)[None])
     matrix = gpu.xp.empty((p, side), FLOAT32)
-    queue(gpu, kernel, [GradAdd([(left, right)], matrix, overwrite_matrix=True)])
+    queue(gpu, kernel, [Job([(left, right)], matrix, overwrite_matrix=True)])
     for row in (1, side // 4 + 1, p - 1):
         np.testing.assert_array_equal(gpu.host(matrix[row]), row % 251 * (np.arange(side) % 241))

@@ -6,12 +6,15 @@ from types import SimpleNamespace
 import pytest
 
 from cuaccum.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from cuaccum.tables import GradAdd
 from tests.cuda.grad_add_cases import (
     Case,
+    Job,
     backend,
+    candidates,
+    launch,
     module,
     run_and_check,
+    work_of,
 )
 
 
@@ -24,6 +27,7 @@ def outline(shape, dtype, transposed=False):
         strides=strides,
         dtype=dtype,
         itemsize=size,
+        flags=SimpleNamespace(c_contiguous=not transposed),
         size=shape[0] * shape[1],
         data=SimpleNamespace(ptr=4096),
     )
@@ -31,11 +35,11 @@ def outline(shape, dtype, transposed=False):
 
 def jobs(p, q, rows, dtype=BFLOAT16, *, terms=1, count=1, transposed=False, stored=FLOAT32):
     term = (outline((rows, p), dtype, transposed), outline((rows, q), dtype))
-    return [GradAdd([term] * terms, outline((p, q), stored))] * count
+    return [Job([term] * terms, outline((p, q), stored))] * count
 
 
 def chosen(jobs):
-    return module("grad_add").chosen(backend(), jobs)
+    return module("grad_add").choose(backend(), work_of(jobs))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +79,7 @@ def test_a_capture_rules_cublas_out(sim):
         stream.begin_capture()
         assert chosen(jobs(4096, 4096, 4096)) == "mma"
         with pytest.raises(ValueError, match="being captured"):
-            module("grad_add").run(backend(), jobs(8, 8, 8), "cublas")
+            launch(jobs(8, 8, 8), "cublas")
         stream.end_capture()
 
 
@@ -99,9 +103,9 @@ def test_a_pinned_kernel_refuses_before_anything_is_written(
     sim = simulator(**options)
     plain = Case(sim, 8, 8, [4], odd.get("dtype", BFLOAT16))
     both = [plain.job, Case(sim, 8, 8, [4, 4], **odd).job]
-    assert kernel not in module("grad_add").candidates(backend(), both)
+    assert kernel not in candidates(both)
     with sim.count() as counted, pytest.raises(ValueError, match=message):
-        module("grad_add").run(backend(), both, kernel)
+        launch(both, kernel)
     assert counted.bytes_written() == 0
 
 
@@ -112,10 +116,10 @@ class TestTuning:
         monkeypatch.setenv("CUACCUM_CACHE_DIR", str(tmp_path))
 
     def record(self, work, kernel):
-        module("grad_add").record_winner(backend(), work, kernel)
+        module("grad_add").record_winner(backend(), work_of(work), kernel)
 
     def test_a_winner_holds_for_its_class_and_card_in_later_processes(self, sim, simulator):
-        assert module("grad_add").candidates(backend(), jobs(8, 8, 8)) == module("grad_add").KERNELS
+        assert candidates(jobs(8, 8, 8)) == module("grad_add").KERNELS
         self.record(jobs(4096, 4096, 8192), "wgmma")
         self.record(jobs(4096, 4096, 512, terms=8), "cublas")
         simulator(arch=90, cublas=True)

@@ -11,14 +11,16 @@ from tests.cuda.grad_add_cases import (
     OURS,
     SIMT,
     Case,
+    launch,
     module,
 )
+from tests.cuda.variants import grad_add_variants
 from tests.simulator import nvrtc
 
 
 def count(sim, kernel, *cases):
     with sim.count() as counted:
-        module("grad_add").run(module().backend(0), [case.job for case in cases], kernel)
+        launch([case.job for case in cases], kernel)
     for case in cases:
         case.check()
     assert counted.host_waits == counted.uploads == []
@@ -26,8 +28,7 @@ def count(sim, kernel, *cases):
 
 
 def assert_no_waste(counted):
-    for launch in counted.launches:
-        counts = launch.counts
+    for counts in (each.counts for each in counted.launches):
         assert counts.shared_requests > 0
         assert counts.bank_conflicts == 0, counts.by_instruction[:3]
         assert counts.sectors == counts.ideal_sectors, counts.by_instruction[:3]
@@ -89,7 +90,7 @@ def test_eight_micro_batches_touch_each_accumulator_once(sim, kernel):
 def test_a_full_table_is_one_launch(sim, kernel):
     terms = module("grad_add.kernels").GROUP.terms
     rows = [[1] * (terms - 1), [1]]
-    module().backend(0).multiprocessors = 0  # no split
+    module().backend(0, False).multiprocessors = 0  # no split
     assert len(count(sim, kernel, *(Case(sim, 8, 8, each) for each in rows)).launches) == 1
 
 
@@ -134,7 +135,7 @@ def test_plans_cover_every_step_and_bound_the_workspace(sim):
 
 def test_ptxas_neither_spills_nor_serialises_the_wgmmas(sim):
     compiler = module("compiler")
-    variants = [variant for variant in module("grad_add").VARIANTS if variant.exact_arch]
+    variants = [variant for variant in grad_add_variants() if variant[3]]
     assert variants
     complaint = re.compile(r"wgmma\.\w+.* (serialized|injected)|warpgroup\.\w+ is injected")
     for filename, defines, _, arch in variants:

@@ -58,7 +58,7 @@ def test_a_planted_bug_is_caught(simulator, monkeypatch, kernel, bug):
 
     def edited(filename, **defines):
         code = source(filename, **defines)
-        if code.count(sound) != 1:
+        if filename == f"grad_add_{kernel}.cu" and code.count(sound) != 1:
             pytest.fail(f"{sound!r} is not in {filename} exactly once")
         return code.replace(sound, broken)
 

@@ -51,7 +51,7 @@ def test_launches_do_not_grow_and_the_host_neither_waits_nor_allocates(
 def test_bytes_per_parameter_all_coalesced_and_16_wide(sim, rule, options, dtype, per_parameter):
     scaler = ca.LossScaler() if "scaler" in options else None
     opt, (p,) = ready(sim, rule, dtype, [4 * SIZE], **options | {"scaler": scaler})
-    (segment,) = opt._layout.segments[0]
+    (segment,) = opt.shard.segments()
     arrays = [segment.grad, segment.master, *segment.states, *([p.data] * (dtype != FP32))]
     with sim.count() as counted:
         opt.step()
@@ -68,7 +68,7 @@ def test_bytes_per_parameter_all_coalesced_and_16_wide(sim, rule, options, dtype
 def test_a_skipped_step_only_reads_the_gradient(sim):
     opt, (p,) = ready(sim, ca.Lamb, BF16, [SIZE])
     p.main_grad[5] = np.inf
-    (segment,) = opt._layout.segments[0]
+    (segment,) = opt.shard.segments()
     with sim.count() as counted:
         opt.step()
     for array in p.data, segment.master, *segment.states:

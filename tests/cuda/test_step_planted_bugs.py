@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuaccum as ca
-from cuaccum.cli import equations
+from cuaccum.testing import equations
 from tests.simulator.ptx import Fault
 from tests.simulator.standin import Hazard
 from tests.support import BF16, assert_close, give, parameter

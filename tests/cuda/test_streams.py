@@ -124,7 +124,7 @@ def test_inputs_used_on_another_stream_are_released_once_it_is_done(gpu, layer, 
     with side:
         store.drain()
     side.synchronize()
-    assert layer[0].main_grad is not None
+    ca.grad_norm(layer)
     assert held() is None
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cuaccum as ca
-from cuaccum import arrays
+from cuaccum import arrays, torch_private
 from tests.cuda.test_streams import streams
 from tests.support import BF16, DY, G, X, assert_equal, on
 
@@ -52,6 +52,7 @@ def test_work_goes_to_torchs_stream_and_cupys_is_kept(sim, monkeypatch, shared):
     theirs = ours if shared else other
     stream = SimpleNamespace(cuda_stream=theirs.ptr, __cuda_stream__=theirs.__cuda_stream__)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    monkeypatch.setattr(torch_private, "raw_stream", lambda device: theirs.ptr)
     ours.use()
     with sim.count() as counted:
         ca.linear_grad_add(tensor(x), tensor(dy).T, tensor(dweight))

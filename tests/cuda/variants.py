@@ -1,5 +1,7 @@
 """Every form in which a kernel source is compiled. Import it with a simulator installed."""
 
+from itertools import product
+
 import cuaccum as ca
 from cuaccum.tables import MAX_TENSORS
 
@@ -7,16 +9,28 @@ ARCHITECTURES = (75, 80, 89, 90, 100, 120)
 RULES = [getattr(ca, name).rule for name in ca.__all__ if hasattr(getattr(ca, name), "rule")]
 
 
+def grad_add_variants():
+    from cuaccum.cuda.grad_add import kernels, repack
+
+    found = [(repack.SOURCE, {}, 75, None)]
+    for k in kernels.SIMT, kernels.MMA, kernels.WGMMA, kernels.COLUMNS:
+        extras = [{"STAGES": n} for n in kernels.MMA_STAGES] if k is kernels.MMA else [{}]
+        for dtype, capacity, more in product(k.dtypes, k.capacities, extras):
+            macros = kernels.macros(dtype, capacity) | more
+            found.append((k.filename, macros, k.lowest_arch, k.exact_arch))
+    return found
+
+
 def variants():
     """(filename, defines, lowest architecture, the one exact target or None)."""
-    from cuaccum.cuda import grad_add, multi_tensor, step
+    from cuaccum.cuda import multi_tensor, step
 
     spans = {"SPAN_CAPACITY": multi_tensor.SPAN_CAPACITY}
     everywhere = [
         *((name, spans) for name in ("accumulate.cu", "norm.cu", "unscale.cu")),
         *(("step_measure.cu", {"USED_WORDS": step.used_words(n)}) for n in (1, MAX_TENSORS)),
-        *(("step_update.cu", {"RULE": rule.name}) for rule in RULES),
+        *(("step_update.cu", step.rule_macros(rule)) for rule in RULES),
         ("step_decide.cu", {}),
         ("scatter_rows.cu", {}),
     ]
-    return [*((name, defines, 75, None) for name, defines in everywhere), *grad_add.VARIANTS]
+    return [*((name, defines, 75, None) for name, defines in everywhere), *grad_add_variants()]

@@ -8,7 +8,7 @@ import os
 
 import pytest
 
-from cuaccum.optim import layout
+from cuaccum.grads import buckets
 from tests.ranks.worlds import TRANSPORT, Processes, Simulated
 
 
@@ -46,8 +46,8 @@ def four(world):
 
 @pytest.fixture
 def small_buckets(monkeypatch):
-    monkeypatch.setattr(layout, "BUCKET_ELEMENTS", 768)
-    return layout.BUCKET_ELEMENTS
+    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", 768)
+    return buckets.BUCKET_ELEMENTS
 
 
 @pytest.fixture

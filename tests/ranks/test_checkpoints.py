@@ -55,9 +55,9 @@ def test_a_run_goes_on_with_fewer_ranks(ranks, folder):
 def test_a_rank_that_fails_while_saving(ranks, folder, monkeypatch):
     write_share = writing.write_share
 
-    def full_on_rank_1(opt, *args):
-        files = write_share(opt, *args)
-        if opt._ranks.comm.rank == 1 and opt.step_count == 2:
+    def full_on_rank_1(state, *args):
+        files = write_share(state, *args)
+        if state.topology.comm.rank == 1 and int(state.counts[0]) == 2:
             raise OSError(errno.ENOSPC, "No space left on device")
         return files
 

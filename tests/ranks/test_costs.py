@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cuaccum as ca
-from cuaccum.optim import layout
+from cuaccum.grads import buckets
 from tests.ranks.costs import Counted, Metered, sent_bytes, state_bytes
 from tests.support import BF16, FP32, give, parameter
 
@@ -37,7 +37,9 @@ def test_collectives_do_not_grow_with_the_number_of_tensors(ranks):
 
 
 def test_each_bucket_of_each_dtype_adds_two(ranks, small_buckets):
-    _, calls = collectives(ranks, [2 * small_buckets + 1], (BF16, FP32), ca.AdamW)
+    _, calls = collectives(
+        ranks, [small_buckets + 1, small_buckets, 64, 64], (BF16, FP32), ca.AdamW
+    )
     assert calls == {"reduce_scatter": 6, "all_reduce": 1, "all_gather": 6}
 
 
@@ -81,7 +83,7 @@ def test_traffic_is_as_the_formula_says(world, options):
 
 def test_memory_is_as_the_formula_says(world, monkeypatch):
     ranks = world(3, nccl=False)
-    monkeypatch.setattr(layout, "BUCKET_ELEMENTS", PARAMETERS // 10)
+    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", PARAMETERS // 10)
 
     def rank(comm):
         p = ca.Parameter(weights[comm.rank])

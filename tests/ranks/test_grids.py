@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuaccum as ca
-from cuaccum.optim import layout
+from cuaccum.grads import buckets
 from tests.ranks.test_agreement import build, refused
 from tests.ranks.test_costs import assert_traffic
 from tests.ranks.test_step import expect
@@ -135,5 +135,5 @@ def test_a_model_comm_that_cannot_give_one_norm_is_refused(four):
 
 @pytest.mark.parametrize("hierarchical", [False, True])
 def test_traffic_of_two_copies_is_as_the_formula_says(world, monkeypatch, hierarchical):
-    monkeypatch.setattr(layout, "BUCKET_ELEMENTS", 1 << 18)
+    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", 1 << 18)
     assert_traffic(world(4, nccl=False), shard_ranks=2, hierarchical=hierarchical)

@@ -3,7 +3,7 @@
 import numpy as np
 
 import cuaccum as ca
-from cuaccum.cli.equations import Reference
+from cuaccum.testing.equations import Reference
 from tests.checkpoint.runs import bits, draw
 from tests.support import BF16, FP16, FP32, give
 from tests.test_rules import RULES

@@ -1,16 +1,33 @@
 import pytest
 
+from cuaccum.cpu.gemm import Gemm
+from cuaccum.grads import products as plans
+
+from . import on_simulator
+
 
 @pytest.fixture
 def products(monkeypatch):
-    """The CPU back end's grad-add jobs: a right result alone does not show that it was fused."""
-    from cuaccum.cpu import CpuBackend
+    """The CPU kernel's matrices: a right result alone does not show that a layer was fused."""
+    seen, launch = [], Gemm.launch
 
-    seen, grad_add = [], CpuBackend.grad_add
+    def counting(self, stream, numbers):
+        seen.extend([(self._height, self._width)] if self._height else [])
+        launch(self, stream, numbers)
 
-    def counting(self, jobs, kernel="auto"):
-        seen.extend(job.matrix.shape for job in jobs if job.matrix is not None)
-        grad_add(self, jobs, kernel)
+    def forget():
+        plans.PLANS.clear()
+        plans.launch_for.cache_clear()
 
-    monkeypatch.setattr(CpuBackend, "grad_add", counting)
-    return seen
+    forget()
+    monkeypatch.setattr(Gemm, "launch", counting)
+    yield seen
+    forget()
+
+
+@pytest.fixture(params=["cpu", pytest.param("sim", marks=pytest.mark.sim)])
+def back_end(request, monkeypatch):
+    """The tensors are on the CPU. With "sim", cuaccum treats them as a GPU's."""
+    if request.param == "sim":
+        on_simulator.install(request.getfixturevalue("sim"), monkeypatch)
+    return request.param

@@ -8,7 +8,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from benchmarks import torch_step
+from benchmarks import host, torch_step
+
+from . import on_simulator
 
 WORDS = [
     "a",
@@ -58,6 +60,18 @@ def test_fine_tuning_lowers_the_held_out_loss(example, folder, capsys):
     assert f"step  20  held-out loss {after:.3f}" in shown
 
 
+@pytest.mark.sim
+def test_fine_tuning_through_the_cuda_kernels(example, folder, sim, monkeypatch):
+    options = folder / "text", "--model", folder, "--length=8", "--lr=0.01", "--steps=3"
+    on_cpu = example("08_pytorch", *options)
+    on_simulator.install(sim, monkeypatch)
+    with sim.count() as counted:
+        losses = example("08_pytorch", *options)
+    assert losses == pytest.approx(on_cpu, rel=5e-3)
+    assert losses[-1] < 0.9 * losses[0]
+    assert sum(name.startswith("grad_add") for name in counted.kernel_names) == 3 * 4 * 5
+
+
 @pytest.mark.parametrize(
     ("option", "message"),
     [
@@ -89,3 +103,10 @@ def test_the_benchmark_ranks_the_three_sums():
     in_bf16, added_to_fp32, ours = torch_step.sum_errors(64, 16).values()
     assert ours[0] < 1e-6 < 1e-3 < added_to_fp32[0] < in_bf16[0]
     assert 1e-3 < ours[1] < added_to_fp32[1] < in_bf16[1]
+
+
+def test_the_host_benchmark_prints_each_row(capsys):
+    host.main(["--rounds=1"])
+    rows = capsys.readouterr().out.partition("ratio\n")[2].splitlines()
+    assert len(rows) == 9
+    assert all(float(row.split()[-1]) > 0 for row in rows)

@@ -82,14 +82,19 @@ def test_16_bit_weights_follow_fp32_masters(dtype):
         assert torch.equal(p, opt.master(p).to(dtype))
 
 
-def test_an_unfused_16_bit_parameter_sums_in_fp32_in_the_flat_buffer():
+@pytest.fixture
+def all_are_large(monkeypatch):
+    monkeypatch.setattr("cuaccum.torch.grads.WORTH_A_HOOK", 0)
+
+
+def test_an_unfused_16_bit_parameter_sums_in_fp32_in_the_flat_buffer(all_are_large):
     weight = nn.Parameter(torch.ones(3, dtype=BF16))
     weight.sum().backward()  # before there is an optimizer
     opt = cat.SGD([weight], lr=1.0)
     (weight * 2**-12).sum().backward()
     assert weight.grad.tolist() == [1 + 2**-12] * 3
     address = weight.grad.data_ptr()
-    assert address == opt._core._layout.buckets[0].grads.ctypes.data
+    assert address == opt._core.shard.sums.buckets[0].whole.ctypes.data
     opt.step()
     assert weight.tolist() == [-(2**-12)] * 3
     weight.sum().backward()
@@ -118,7 +123,7 @@ def test_a_gradient_kept_across_zero_grad_is_not_overwritten(keep, deferred):
     assert_same_weights(pairs[0][0], pairs[1][0])
 
 
-def test_gradients_return_to_the_flat_buffer_once_none_is_kept():
+def test_gradients_return_to_the_flat_buffer_once_none_is_kept(all_are_large):
     def addresses():
         opt.zero_grad()
         loss_of(model).backward()
@@ -127,7 +132,7 @@ def test_gradients_return_to_the_flat_buffer_once_none_is_kept():
     model = fused(mlp())
     opt = cat.SGD(model.parameters())
     usual = addresses()
-    assert usual == {buffer.home_address for buffer in opt._members._buffers}
+    assert usual == set(opt._core.shard.sums.addresses)
     kept = [p.grad for p in model.parameters()]
     assert addresses().isdisjoint(usual)
     kept.clear()

@@ -1,68 +1,91 @@
 """Grad-add on a GPU: `matrix += Σ leftᵀ·right` and its bias, for one job or many."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from operator import add, and_
 
-from cuaccum.cuda.device import Gpu
+import cupy
+
+from cuaccum.arrays import Dtype
+from cuaccum.backend import Stream
+from cuaccum.cuda.device import Gpu, is_capturing
 from cuaccum.cuda.grad_add import blas, tuned
 from cuaccum.cuda.grad_add.choice import KERNELS, choose, obstacle
-from cuaccum.cuda.grad_add.kernels import COLUMNS, MMA, SIMT, VARIANTS, WGMMA
+from cuaccum.cuda.grad_add.kernels import COLUMNS, MMA, SIMT, WGMMA
 from cuaccum.cuda.grad_add.launcher import launch
-from cuaccum.cuda.grad_add.products import Work, describe
+from cuaccum.cuda.grad_add.recipe import Recipe
+from cuaccum.cuda.grad_add.work import Work, describe, rounding
 from cuaccum.tables import GradAdd
 
-__all__ = ["KERNELS", "VARIANTS", "candidates", "chosen", "record_winner", "run"]
+__all__ = [
+    "KERNELS",
+    "Replay",
+    "candidates",
+    "choose",
+    "describe",
+    "record_winner",
+    "tuned",
+]
 
 _OURS = {"simt": SIMT, "mma": MMA, "wgmma": WGMMA}
 
 
-def run(gpu: Gpu, jobs: Sequence[GradAdd], kernel: str = "auto") -> None:
-    """Queue the jobs on the current stream, with no upload and no host wait.
+class Replay:
+    """A `Launch`. It queues its jobs with no upload and no host wait.
 
-    The jobs share an input dtype, and no two of their accumulators overlap.
+    Calls whose numbers round alike share a recipe, which is made from the rounded numbers alone. So
+    a call's bits do not depend on which calls came before.
     """
-    if kernel != "auto" and kernel not in KERNELS:
-        raise ValueError(f"kernel must be 'auto' or one of {KERNELS} on a GPU, not {kernel!r}")
-    if not jobs:
-        return
-    work = _describe(jobs)
-    if kernel == "auto":
-        kernel = choose(gpu, work)
-    else:
-        _require(kernel, gpu, work)
-    if kernel == "cublas":
-        blas.run(gpu, work)
-        return
-    launch(gpu, _OURS[kernel], work.dtype, work.products)
-    if work.biases:
-        launch(gpu, COLUMNS, work.dtype, work.biases)
+
+    def __init__(self, gpu: Gpu, dtype: Dtype, jobs: tuple[GradAdd, ...], kernel: str) -> None:
+        if kernel != "auto" and kernel not in KERNELS:
+            raise ValueError(f"kernel must be 'auto' or one of {KERNELS} on a GPU, not {kernel!r}")
+        self.gpu, self.dtype, self.jobs, self.kernel = gpu, dtype, jobs, kernel
+        self._addends, self._masks = rounding(dtype, jobs)
+        self._recipes = _SINGLE_RECIPES if len(jobs) == len(jobs[0].terms) == 1 else _GROUP_RECIPES
+
+    def __call__(self, stream: Stream, numbers: Sequence[int]) -> None:
+        if cupy.cuda.runtime.getDevice() != self.gpu.index:
+            with cupy.cuda.Device(self.gpu.index):
+                return self(stream, numbers)
+        rounded = tuple(map(and_, map(add, numbers, self._addends), self._masks))
+        self._recipes(self, rounded, is_capturing(stream)).run(stream, numbers)
 
 
-def candidates(gpu: Gpu, jobs: Sequence[GradAdd]) -> tuple[str, ...]:
-    """The kernels that `run` accepts for these jobs."""
-    work = _describe(jobs)
+def _recipe(replay: Replay, rounded: tuple[int, ...], capturing: bool) -> Recipe:
+    gpu, work = replay.gpu, describe(replay.dtype, replay.jobs, rounded)
+    kernel = choose(gpu, work) if replay.kernel == "auto" else _require(replay.kernel, gpu, work)
+    recipe = Recipe(gpu)
+    with gpu.activated():  # loading a kernel must not ruin a capture
+        if kernel == "cublas":
+            blas.launch(recipe, work)
+        else:
+            launch(recipe, _OURS[kernel], work.dtype, work.products)
+            launch(recipe, COLUMNS, work.dtype, work.biases)
+    return recipe
+
+
+# A group's recipe may take 32 KB, and a single product's takes about one.
+_SINGLE_RECIPES, _GROUP_RECIPES = lru_cache(4096)(_recipe), lru_cache(256)(_recipe)
+
+
+def candidates(gpu: Gpu, work: Work) -> tuple[str, ...]:
+    """The kernels that can do this work."""
     return tuple(kernel for kernel in KERNELS if not obstacle(kernel, gpu, work))
 
 
-def chosen(gpu: Gpu, jobs: Sequence[GradAdd]) -> str:
-    """The kernel that "auto" stands for with these jobs."""
-    return choose(gpu, _describe(jobs))
-
-
-def record_winner(gpu: Gpu, jobs: Sequence[GradAdd], kernel: str) -> None:
-    """Make "auto" take `kernel` for jobs like these on this model of card, from now on."""
+def record_winner(gpu: Gpu, work: Work, kernel: str) -> None:
+    """Make "auto" take `kernel` for work like this on this model of card, from now on."""
     if kernel not in KERNELS:
         raise ValueError(f"kernel must be one of {KERNELS}, not {kernel!r}")
-    work = _describe(jobs)
     if not work.products:
         raise ValueError("jobs must hold a product to tune, but none writes a matrix")
-    _require(kernel, gpu, work)
-    tuned.record(gpu.name, work, kernel)
+    tuned.record(gpu.name, work, _require(kernel, gpu, work))
+    _SINGLE_RECIPES.cache_clear()
+    _GROUP_RECIPES.cache_clear()
 
 
-def _describe(jobs: Sequence[GradAdd]) -> Work:
-    return describe(jobs, jobs[0].terms[0][0].dtype)
-
-
-def _require(kernel: str, gpu: Gpu, work: Work) -> None:
+def _require(kernel: str, gpu: Gpu, work: Work) -> str:
     if reason := obstacle(kernel, gpu, work):
         raise ValueError(f"kernel={kernel!r} cannot serve this call: {reason}; 'auto' can")
+    return kernel

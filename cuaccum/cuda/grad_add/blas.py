@@ -1,51 +1,68 @@
 """Grad-add as one cuBLAS call for each term, and one launch of ours for all the biases."""
 
+import ctypes
 import threading
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import cupy
 import numpy as np
 
-from cuaccum.arrays import BFLOAT16, DTYPE_CODES, FLOAT16, FLOAT32, FLOAT64, Dtype
+from cuaccum.arrays import BFLOAT16, DTYPE_CODES, FLOAT16, FLOAT32, FLOAT64, Dtype, sum_dtype
+from cuaccum.backend import Stream
 from cuaccum.cuda.device import Gpu
+from cuaccum.cuda.grad_add import launcher
 from cuaccum.cuda.grad_add.kernels import COLUMNS
-from cuaccum.cuda.grad_add.launcher import launch
-from cuaccum.cuda.grad_add.products import (
-    Operand,
-    Product,
-    Work,
-    bias_alone,
-    column_sums,
-    is_16_bit,
-    sum_dtype,
-)
+from cuaccum.cuda.grad_add.recipe import Recipe, filled
+from cuaccum.cuda.grad_add.work import Job, Operand, Work, bias_alone, column_sums, is_16_bit
 
 # Values of cudaDataType, by our dtype codes.
 _DATA_TYPES = {
     DTYPE_CODES[dtype]: code
     for dtype, code in ((FLOAT32, 0), (FLOAT64, 1), (FLOAT16, 2), (BFLOAT16, 14))
 }
-_DISALLOW_REDUCED_PRECISION_REDUCTION = 16  # a math mode that CuPy has no name for
+_DISALLOW_REDUCED_PRECISION_REDUCTION = 16  # a math mode; without TF32, as the default is
+_COMPUTE_32F, _COMPUTE_64F, _ANY_ALGORITHM = 68, 70, -1
 _LARGEST = 2**31 - 1
 _ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in (FLOAT32, FLOAT64)}
-_ZERO_AT = {dtype: scalars.ctypes.data for dtype, scalars in _ZERO_AND_ONE.items()}
+
+_INT, _AT = ctypes.c_int, ctypes.c_void_p
+_MATRIX = _AT, _INT, _INT
+_SIGNATURES = {
+    "cublasCreate_v2": [_AT],
+    "cublasSetMathMode": [_AT, _INT],
+    "cublasSetStream_v2": [_AT, _AT],
+    "cublasGemmEx": [_AT, *[_INT] * 5, _AT, *_MATRIX, *_MATRIX, _AT, *_MATRIX, _INT, _INT],
+}
 
 
 @cache
 def _library() -> Any:
+    """By address: CuPy's binding works only on CuPy's current stream."""
+    from cuda import pathfinder
+
     try:
-        return cupy.cuda.cublas
-    except ImportError:
+        library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
+    except pathfinder.DynamicLibNotFoundError:
         return None
+    for name, types in _SIGNATURES.items():
+        getattr(library, name).argtypes = types
+    return library
+
+
+def _succeed(status: int) -> None:
+    if status:
+        raise RuntimeError(f"cuBLAS failed with status {status}")
 
 
 @cache
-def _handle(gpu: Gpu, thread: int, stream: int) -> int:
+def _handle(device: int, thread: int, stream: int) -> int | None:
     """Not CuPy's, whose modes other code changes. One a stream, or cuBLAS may vary its bits."""
-    handle: int = _library().create()
-    _library().setMathMode(handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)
-    return handle
+    library, handle = _library(), ctypes.c_void_p()
+    _succeed(library.cublasCreate_v2(ctypes.byref(handle)))
+    _succeed(library.cublasSetMathMode(handle, _DISALLOW_REDUCED_PRECISION_REDUCTION))
+    _succeed(library.cublasSetStream_v2(handle, stream))
+    return handle.value
 
 
 def _layout(operand: Operand, rows: int, columns: int, size: int) -> tuple[bool, int] | None:
@@ -65,7 +82,7 @@ def obstacle(gpu: Gpu, work: Work) -> str | None:
     if _library() is None:
         return "cuBLAS is not installed"
     if gpu.capturing():
-        return "CuPy cannot call cuBLAS while a CUDA graph is being captured"
+        return "it is not used while a CUDA graph is being captured"
     if work.dtype == BFLOAT16 and gpu.arch < 80:
         return f"bfloat16 needs sm_80 or later, and {gpu.name} is sm_{gpu.arch}"
     size = work.dtype.itemsize
@@ -80,41 +97,41 @@ def obstacle(gpu: Gpu, work: Work) -> str | None:
     return None
 
 
-def run(gpu: Gpu, work: Work) -> None:
-    handle = _handle(gpu, threading.get_ident(), gpu.stream().ptr)
+def launch(recipe: Recipe, work: Work) -> None:
     columns = list(work.biases)
-    for product in work.products:
-        _multiply(handle, work.dtype, product)
-        if not product.terms:  # an overwrite with no rows: sums of nothing are its zeros
-            columns.append(column_sums([], product.p * product.q, product.matrix))
-        if product.bias[0]:
-            columns.append(bias_alone(product))
-    launch(gpu, COLUMNS, work.dtype, columns)
+    for job in work.products:
+        for term in range(len(job.terms)):
+            _multiply(recipe, work.dtype, job, term)
+        if not job.terms:  # an overwrite with no rows: sums of nothing are its zeros
+            columns.append(column_sums([], job.p * job.q, job.matrix))
+        if job.bias[0]:
+            columns.append(bias_alone(job))
+    launcher.launch(recipe, COLUMNS, work.dtype, columns)
 
 
-def _multiply(handle: int, dtype: Dtype, product: Product) -> None:
-    cublas, scalar = _library(), sum_dtype(dtype)
-    zero, one = _ZERO_AT[scalar], _ZERO_AT[scalar] + scalar.itemsize
-    inputs = _DATA_TYPES[DTYPE_CODES[dtype]]
-    matrix, matrix_code, overwrite = product.matrix
-    for left, right, rows in product.terms:
-        left_layout = _layout(left, rows, product.p, dtype.itemsize)
-        right_layout = _layout(right, rows, product.q, dtype.itemsize)
-        assert left_layout is not None
-        assert right_layout is not None
+def _multiply(recipe: Recipe, dtype: Dtype, job: Job, term: int) -> None:
+    gemm, device, scalars = (
+        _library().cublasGemmEx,
+        recipe.gpu.index,
+        _ZERO_AND_ONE[sum_dtype(dtype)],
+    )
+    (left, right, rows), (matrix, matrix_code, overwrite) = job.terms[term], job.matrix
+    one = scalars.ctypes.data + scalars.itemsize
+    beta = scalars.ctypes.data if overwrite and not term else one
+    left_by_rows, left_pitch = _layout(left, rows, job.p, dtype.itemsize) or (0, 0)
+    right_by_rows, right_pitch = _layout(right, rows, job.q, dtype.itemsize) or (0, 0)
+    inputs, output = _DATA_TYPES[DTYPE_CODES[dtype]], _DATA_TYPES[matrix_code]
+    compute = _COMPUTE_64F if dtype == FLOAT64 else _COMPUTE_32F
+
+    def step(stream: Stream, numbers: Sequence[int]) -> None:
         # cuBLAS is column-major, so it sees matrixᵀ [q, p] = rightᵀ·left.
-        cublas.gemmEx(
-            handle,
-            cublas.CUBLAS_OP_N if right_layout[0] else cublas.CUBLAS_OP_T,
-            cublas.CUBLAS_OP_T if left_layout[0] else cublas.CUBLAS_OP_N,
-            *(product.q, product.p, rows),
-            one,
-            *(right[0], inputs, right_layout[1]),
-            *(left[0], inputs, left_layout[1]),
-            zero if overwrite else one,
-            *(matrix, _DATA_TYPES[matrix_code], product.q),
-            # The default math mode with these types is true fp32 or fp64: no TF32.
-            cublas.CUBLAS_COMPUTE_64F if dtype == FLOAT64 else cublas.CUBLAS_COMPUTE_32F,
-            cublas.CUBLAS_GEMM_DEFAULT,
-        )
-        overwrite = False
+        status = gemm(
+            _handle(device, threading.get_ident(), stream.ptr),
+            not right_by_rows, left_by_rows, job.q, job.p, filled(rows, numbers),
+            one, filled(right[0], numbers), inputs, right_pitch,
+            filled(left[0], numbers), inputs, left_pitch,
+            beta, filled(matrix, numbers), output, job.q, compute, _ANY_ALGORITHM,
+        )  # fmt: skip
+        _succeed(status)
+
+    recipe.steps.append(step)

@@ -2,7 +2,7 @@
 
 from cuaccum.cuda.device import Gpu
 from cuaccum.cuda.grad_add import blas, repack, tuned
-from cuaccum.cuda.grad_add.products import Work, is_16_bit
+from cuaccum.cuda.grad_add.work import Work, is_16_bit
 
 KERNELS = ("simt", "mma", "wgmma", "cublas")
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from cuaccum.arrays import BFLOAT16, DTYPE_CODES, FLOAT16, FLOAT64, Dtype
 from cuaccum.cuda import compiler
 from cuaccum.cuda.device import Gpu
-from cuaccum.cuda.grad_add import repack
 
 
 class Capacity(NamedTuple):
@@ -17,7 +16,7 @@ class Capacity(NamedTuple):
     terms: int
 
 
-SINGLE = Capacity(1, 1)
+SINGLE, FEW = Capacity(1, 1), Capacity(8, 8)
 GROUP = Capacity(128, 400)  # a kernel's parameters may total 32,764 bytes
 
 
@@ -31,7 +30,7 @@ class Kernel:
     # Two estimates, which only decide where rows are split:
     saturating_blocks: int  # how many keep one multiprocessor busy
     overhead: int  # the time to start and finish a block, or to combine slices, in steps
-    capacity: Capacity = GROUP
+    capacities: tuple[Capacity, ...] = (SINGLE, FEW, GROUP)  # a launch takes the first that fits
     exact_arch: str | None = None
 
     @property
@@ -78,7 +77,7 @@ WGMMA = Kernel(
     depth=64,
     saturating_blocks=1,
     overhead=8,
-    capacity=Capacity(32, 80),  # each job and operand also has a 128-byte tensor map
+    capacities=(SINGLE, FEW, Capacity(32, 80)),  # each job and operand has a 128-byte tensor map
     exact_arch="90a",
 )
 COLUMNS = Kernel(
@@ -91,23 +90,23 @@ COLUMNS = Kernel(
     overhead=2,
 )
 
-_MMA_STAGES = (3, 4)
+MMA_STAGES = (3, 4)
 _MMA_STAGE_BYTES = 16 * 1024
 _WGMMA_SHARED_BYTES = (4 * 48 + 32 + 1) * 1024 + 64  # ring, sums, slack for alignment, barriers
 
 
-def _defines(dtype: Dtype, capacity: Capacity) -> dict[str, object]:
+def macros(dtype: Dtype, capacity: Capacity) -> dict[str, object]:
     return {"INPUT": DTYPE_CODES[dtype], "JOBS": capacity.jobs, "TERMS": capacity.terms}
 
 
 @cache
 def load(gpu: Gpu, kernel: Kernel, dtype: Dtype, capacity: Capacity) -> tuple[Any, int]:
     """The compiled kernel, ready to launch on this GPU, and its bytes of dynamic shared memory."""
-    defines, shared_bytes = _defines(dtype, capacity), 0
+    defines, shared_bytes = macros(dtype, capacity), 0
     if kernel is MMA:
         # As deep a ring as lets two blocks share a multiprocessor. CUDA keeps 1 KB for each.
         fitting = (gpu.max_shared_bytes - 1024) // (2 * _MMA_STAGE_BYTES)
-        defines["STAGES"] = stages = max(min(fitting, _MMA_STAGES[-1]), _MMA_STAGES[0])
+        defines["STAGES"] = stages = max(min(fitting, MMA_STAGES[-1]), MMA_STAGES[0])
         shared_bytes = stages * _MMA_STAGE_BYTES
     elif kernel is WGMMA:
         shared_bytes = _WGMMA_SHARED_BYTES
@@ -118,24 +117,3 @@ def load(gpu: Gpu, kernel: Kernel, dtype: Dtype, capacity: Capacity) -> tuple[An
     if shared_bytes:
         function.max_dynamic_shared_size_bytes = shared_bytes
     return function, shared_bytes
-
-
-class Variant(NamedTuple):
-    """One way in which a source file can come to be compiled."""
-
-    filename: str
-    defines: dict[str, object]
-    lowest_arch: int
-    exact_arch: str | None
-
-
-VARIANTS = (
-    *(
-        Variant(k.filename, _defines(dtype, capacity) | more, k.lowest_arch, k.exact_arch)
-        for k in (SIMT, MMA, WGMMA, COLUMNS)
-        for dtype in k.dtypes
-        for capacity in (SINGLE, k.capacity)
-        for more in ([{"STAGES": stages} for stages in _MMA_STAGES] if k is MMA else [{}])
-    ),
-    Variant(repack.SOURCE, {}, 75, None),
-)

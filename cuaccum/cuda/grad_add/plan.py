@@ -1,6 +1,5 @@
 """Deals the tiles and rows of one launch out to blocks."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 from cuaccum.arrays import Dtype
@@ -25,8 +24,7 @@ class Plan(NamedTuple):
     blocks: int
 
 
-@lru_cache(maxsize=4096)
-def plan(kernel: Kernel, dtype: Dtype, shapes: tuple[Shape, ...], multiprocessors: int) -> Plan:
+def plan(kernel: Kernel, dtype: Dtype, shapes: list[Shape], multiprocessors: int) -> Plan:
     """Split rows where that puts idle multiprocessors to use. With 0 of them, never split."""
     whole = []
     for index, (p, q, rows) in enumerate(shapes):

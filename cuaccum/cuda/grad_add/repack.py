@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from cuaccum.arrays import FLOAT16, Array
+from cuaccum.arrays import round_up
 from cuaccum.cuda import compiler
-from cuaccum.cuda.device import Gpu
-from cuaccum.cuda.grad_add.products import NO_OPERAND, Operand, Product, round_up
+from cuaccum.cuda.grad_add.recipe import Argument, Recipe
+from cuaccum.cuda.grad_add.work import NO_OPERAND, Job, Operand
 
 SOURCE = "grad_add_repack.cu"
 _TILE, _THREADS = 64, 256
@@ -17,51 +17,38 @@ def _is_packed(operand: Operand, columns: int) -> bool:
     return column_stride == 2 and row_stride >= width and not (address | row_stride | width) % 16
 
 
-def is_packed(product: Product) -> bool:
+def is_packed(job: Job) -> bool:
     """Whether every input row is dense and made of whole, aligned 16-byte chunks."""
-    for left, right, _ in product.terms:
-        if not (_is_packed(left, product.p) and _is_packed(right, product.q)):
-            return False
-    return True
+    return all(_is_packed(left, job.p) and _is_packed(right, job.q) for left, right, _ in job.terms)
 
 
-def packed(gpu: Gpu, product: Product, temporaries: list[Array]) -> Product:
-    """The same product, with copies of the inputs that are not packed."""
-    if is_packed(product):
-        return product
+def packed(recipe: Recipe, job: Job) -> Job:
+    """The same job, with copies of the inputs that are not packed."""
 
     def pack(operand: Operand, rows: int, columns: int) -> Operand:
         if _is_packed(operand, columns):
             return operand
-        return _stack(gpu, [(operand, rows)], columns, temporaries)
+        return _stack(recipe, [(operand, rows)], columns)
 
-    terms = [
-        (pack(left, rows, product.p), pack(right, rows, product.q), rows)
-        for left, right, rows in product.terms
-    ]
-    return replace(product, terms=terms)
+    terms = [(pack(a, rows, job.p), pack(b, rows, job.q), rows) for a, b, rows in job.terms]
+    return replace(job, terms=terms)
 
 
-def with_fewer_terms(gpu: Gpu, product: Product, most: int, temporaries: list[Array]) -> Product:
-    """The same product in `most` terms, of which the last is a copy of all the rest."""
-    kept, rest = product.terms[: most - 1], product.terms[most - 1 :]
-    left = NO_OPERAND
-    if product.matrix[0]:
-        left = _stack(gpu, [(term[0], term[2]) for term in rest], product.p, temporaries)
-    right = _stack(gpu, [(term[1], term[2]) for term in rest], product.q, temporaries)
-    return replace(product, terms=[*kept, (left, right, sum(term[2] for term in rest))])
+def with_fewer_terms(recipe: Recipe, job: Job, most: int) -> Job:
+    """The same job in `most` terms, of which the last is a copy of all the rest."""
+    kept, rest = job.terms[: most - 1], job.terms[most - 1 :]
+    left = _stack(recipe, [(t[0], t[2]) for t in rest], job.p) if job.matrix[0] else NO_OPERAND
+    right = _stack(recipe, [(term[1], term[2]) for term in rest], job.q)
+    return replace(job, terms=[*kept, (left, right, sum(term[2] for term in rest))])
 
 
-def _stack(
-    gpu: Gpu, parts: list[tuple[Operand, int]], columns: int, temporaries: list[Array]
-) -> Operand:
+def _stack(recipe: Recipe, parts: list[tuple[Operand, int]], columns: int) -> Operand:
     kernel = compiler.kernel(SOURCE, "grad_add_repack")
-    width = round_up(columns, 8)
-    copy = gpu.empty(sum(rows for _, rows in parts) * width, FLOAT16)
-    temporaries.append(copy)
-    target = copy.data.ptr
+    pitch = 2 * round_up(columns, 8)
+    copy = target = recipe.temporary(sum(rows for _, rows in parts) * pitch)
     for operand, rows in parts:
         tiles = -(-rows // _TILE) * -(-columns // _TILE)
-        kernel((tiles,), (_THREADS,), (*operand, target, 2 * width, rows, columns))
-        target += 2 * width * rows
-    return copy.data.ptr, 2 * width, 2
+        words = *operand, target, pitch, rows, columns
+        recipe.launch(kernel, tiles, _THREADS, [Argument(([word], 1)) for word in words])
+        target = target.plus(pitch * rows)
+    return copy, pitch, 2

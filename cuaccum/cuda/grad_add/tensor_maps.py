@@ -1,18 +1,18 @@
 """The tensor maps through which the Hopper kernel reaches global memory."""
 
 import ctypes
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import cupy
-import numpy as np
 
 from cuaccum.arrays import BFLOAT16, FLOAT16, FLOAT32, Dtype
 from cuaccum.cuda import driver
 from cuaccum.cuda.device import Gpu
 from cuaccum.cuda.grad_add.kernels import Capacity
-from cuaccum.cuda.grad_add.products import Product
+from cuaccum.cuda.grad_add.recipe import MAP_WORDS, Argument, TensorMap
+from cuaccum.cuda.grad_add.work import Job
 
-_MAP_BYTES = 128
+_MAP_BYTES = 8 * MAP_WORDS
 # Values of the driver's enums.
 _DATA_TYPES = {FLOAT16: 6, FLOAT32: 7, BFLOAT16: 9}
 _NO_INTERLEAVE, _SWIZZLE_128_BYTES, _PROMOTE_TO_256_BYTES, _FILL_WITH_ZEROS = 0, 3, 3, 0
@@ -22,25 +22,26 @@ _ENUM, _POINTER = ctypes.c_int, ctypes.c_void_p
 _SIGNATURE = (_POINTER, _ENUM, ctypes.c_uint32, *[_POINTER] * 5, *[_ENUM] * 4)
 
 
-def pack(
-    gpu: Gpu, dtype: Dtype, capacity: Capacity, products: list[Product], heights: list[int]
-) -> np.void:
-    """The struct Maps of grad_add_wgmma.cu. `heights` are the rows of each product's matrix."""
+def argument(
+    gpu: Gpu, dtype: Dtype, capacity: Capacity, jobs: list[Job], heights: list[int]
+) -> Argument:
+    """The struct Maps of grad_add_wgmma.cu. `heights` are the rows of each job's matrix."""
+
+    def of(dtype: Dtype, address: int, rows: int, columns: int, pitch: int) -> TensorMap:
+        return TensorMap(partial(_encode, gpu.index, dtype, columns, pitch), address, rows)
+
     matrices, operands = [], []
-    for product, height in zip(products, heights, strict=True):
-        p, q = product.p, product.q
-        matrices.append(_encode(gpu.index, FLOAT32, product.matrix[0], height, q, 4 * q))
-        for left, right, rows in product.terms:
-            operands.append(_encode(gpu.index, dtype, left[0], rows, p, left[1]))
-            operands.append(_encode(gpu.index, dtype, right[0], rows, q, right[1]))
-    return np.void(
-        b"".join(matrices).ljust(capacity.jobs * _MAP_BYTES, b"\0")
-        + b"".join(operands).ljust(2 * capacity.terms * _MAP_BYTES, b"\0")
-    )
+    for job, height in zip(jobs, heights, strict=True):
+        matrices.append(of(FLOAT32, job.matrix[0], height, job.q, 4 * job.q))
+        for left, right, rows in job.terms:
+            operands.append(of(dtype, left[0], rows, job.p, left[1]))
+            operands.append(of(dtype, right[0], rows, job.q, right[1]))
+    lengths = capacity.jobs * MAP_WORDS, 2 * capacity.terms * MAP_WORDS
+    return Argument((matrices, lengths[0]), (operands, lengths[1]))
 
 
 @lru_cache(maxsize=8192)  # a map is only a description, and allocators repeat their addresses
-def _encode(device: int, dtype: Dtype, address: int, rows: int, columns: int, pitch: int) -> bytes:
+def _encode(device: int, dtype: Dtype, columns: int, pitch: int, address: int, rows: int) -> bytes:
     cupy.cuda.runtime.setDevice(device)  # the driver wants a context, and a new thread has none
     storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
     aligned = ctypes.addressof(storage) + -ctypes.addressof(storage) % _MAP_BYTES

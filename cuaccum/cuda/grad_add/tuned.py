@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cuaccum.cuda import user_cache
 from cuaccum.cuda.grad_add import repack
-from cuaccum.cuda.grad_add.products import Work, is_16_bit
+from cuaccum.cuda.grad_add.work import Work, is_16_bit
 
 _VERSION = 1
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from tests.simulator import nvrtc
 
-from . import driver, machine, modules, pointers, runtime
+from . import c_cublas, driver, machine, modules, pointers, runtime
 from .array import allocate_like
 from .counters import Count, Launch
 from .errors import Hazard, Race
@@ -54,6 +54,7 @@ class Simulator(machine.Machine):
         with ExitStack() as stack:
             stack.enter_context(nvrtc.watching_cubins())
             stack.enter_context(driver.swapped_in())
+            stack.enter_context(c_cublas.swapped_in())
             self.xp = stack.enter_context(modules.swapped_in())
             machine.installed.append(self)
             stack.callback(machine.installed.pop)

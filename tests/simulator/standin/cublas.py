@@ -1,4 +1,4 @@
-"""cupy.cuda.cublas: gemmEx, with the checks of its documentation."""
+"""cuBLAS's gemmEx, with the checks of its documentation. c_cublas.py has its C interface."""
 
 import ctypes
 from dataclasses import dataclass
@@ -60,6 +60,7 @@ class _Handle:
     device: int
     pointer_mode: int = CUBLAS_POINTER_MODE_HOST
     math_mode: int = CUBLAS_DEFAULT_MATH
+    stream: int = 0
 
 
 def require():
@@ -150,7 +151,24 @@ def gemmEx(
     if any(not -(2**31) <= index(size) < 2**31 for size in (m, n, k, lda, ldb, ldc)):
         raise OverflowError("value too large to convert to int")
     refuse_capture()
+    set_stream(handle, current().timeline().ptr)  # CuPy does so in every call
+    gemm(
+        handle, transa, transb, m, n, k, alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc,
+        computeType, algo,
+    )  # fmt: skip
+
+
+def set_stream(handle, stream):
+    _state(handle).stream = stream or 0
+
+
+def gemm(
+    handle, transa, transb, m, n, k, alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc,
+    computeType, algo,
+):  # fmt: skip
     state = _state(handle)
+    if current().timeline(state.stream).capture:
+        raise Hazard("cuBLAS allocates in a capture, as it has been given no workspace")
     if state.device != runtime.getDevice():
         raise Hazard(f"the cuBLAS handle is of device {state.device}, which is not current")
     if not {transa, transb} <= {CUBLAS_OP_N, CUBLAS_OP_T, CUBLAS_OP_C} or min(m, n, k) < 0:
@@ -185,4 +203,4 @@ def gemmEx(
         return Done(uses, "array_operations", "gemmEx")
 
     if m and n:
-        current().submit(Work("gemmEx", run))
+        current().submit(Work("gemmEx", run), state.stream)

@@ -108,6 +108,8 @@ def _take_out():
     names = [name for name in list(sys.modules) if name.startswith("cu")]
     if "cuaccum" in sys.modules:
         vars(sys.modules["cuaccum"]).pop("cuda", None)
+    if products := sys.modules.get("cuaccum.grads.products"):
+        products.PLANS.clear()  # they hold back ends
     return {name: sys.modules.pop(name) for name in names if f"{name}.".startswith(packages)}
 
 

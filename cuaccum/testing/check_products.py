@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuaccum.arrays import FLOAT64, Array, Dtype
+from cuaccum.arrays import FLOAT64, Array, Dtype, sum_dtype
 from cuaccum.backend import Backend
-from cuaccum.cli.compare import Fenced, WrongResult, expect, finfo, sum_tolerance
-from cuaccum.cli.workload import LAYOUTS
-from cuaccum.products import Product, run_products, sum_dtype
+from cuaccum.grads.grouped import add_all
+from cuaccum.grads.products import Product
+from cuaccum.testing.compare import Fenced, WrongResult, expect, finfo, sum_tolerance
+from cuaccum.testing.workload import LAYOUTS
 
 
 class Layer(NamedTuple):
@@ -98,8 +99,8 @@ def _trial(
         cuts = np.cumsum(layer.rows)[:-1]
         for parts in zip(np.split(x, cuts), np.split(dy, cuts), strict=True):
             x_part, dy_part = (_operand(backend, part, layer.sliced) for part in parts)
-            products.append(Product(x_part, dy_part, dweight, dbias, layout, overwrite, overwrite))
-    run_products(backend, products, kernel)
+            products.append(Product(x_part, dy_part, dweight, dbias, layout, not layer.narrow))
+    add_all(products, kernel, overwrite)
     return [total.verify(name) for name, total in sums]
 
 

@@ -3,22 +3,30 @@
 import warnings
 from collections import deque
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from cuaccum.arguments import Arguments, copied
-from cuaccum.arrays import torch_version
-from cuaccum.backend import Event, Stream, backend_for
-from cuaccum.parameter import Parameter
-from cuaccum.products import Product, check_product, run_products
+from cuaccum import arrays
+from cuaccum.arguments import copied
+from cuaccum.backend import Backend, Event, Stream
+from cuaccum.grads.grouped import add_all
+from cuaccum.grads.parameter import Parameter
+from cuaccum.grads.products import Product
 
 
 class _Entry(NamedTuple):
-    product: Product
-    device: int
-    torch_stream: bool
+    x: Any
+    dy: Any
+    weight: Parameter | None
+    bias: Parameter | None
+    layout: str
+    backend: Backend
     stream: Stream  # the one that made x and dy
-    borrowed: bool  # their memory is neither CuPy's nor torch's, so no stream orders its reuse
-    versions: list[tuple[str, Any, int | None]]  # the caller's x and dy, as they were
+    versions: tuple[int | None, int | None]  # theirs, as they were
+    borrowed: object  # memory that is neither CuPy's nor torch's, so no stream orders its reuse
+
+    def parameters(self) -> list[Parameter]:
+        return [p for p in (self.weight, self.bias) if p is not None]
 
 
 @dataclass
@@ -60,25 +68,22 @@ class WeightGradStore:
             raise TypeError(f"weight must be a Parameter, not {type(weight).__name__}")
         if not isinstance(bias, Parameter | None):
             raise TypeError(f"bias must be a Parameter or None, not {type(bias).__name__}")
-        call = Arguments()
-        product = check_product(call, {"x": x, "dy": dy, "weight": weight, "bias": bias}, layout)
-        if not any(parameter.requires_grad for parameter in product.parameters()):
+        product = Product(x, dy, weight, bias, layout)
+        backend = product.plan.backend
+        # A parameter frozen now gets nothing, even if it thaws.
+        targets = [p if p and p.requires_grad else None for p in (weight, bias)]
+        if not any(targets):
             return
-        product = product._replace(  # a parameter frozen now gets nothing, even if it thaws
-            weight=weight if weight.requires_grad else None,
-            bias=bias if bias and bias.requires_grad else None,
-        )
-        held = [] if copy else [("x", x), ("dy", dy)]
-        with call.running() as backend:
-            if copy:
-                product = product._replace(
-                    x=copied(backend, product.x), dy=copied(backend, product.dy)
-                )
-            versions = [(name, value, torch_version(value)) for name, value in held]
-            place = call.device, call.torch_stream, backend.stream(), bool(call.borrowed)
-            self._open.entries.append(_Entry(product, *place, versions))
-        for parameter in product.parameters():
-            parameter._grad.count_waiting(1)
+        x, dy = _held(backend, x, copy), _held(backend, dy, copy)
+        versions = arrays.torch_version(x), arrays.torch_version(dy)
+        place = backend, backend.stream(), versions, product.borrowed
+        entry = _Entry(x, dy, targets[0], targets[1], layout, *place)
+        self._open.entries.append(entry)
+        for parameter in entry.parameters():
+            sums, index = parameter.sums, parameter.index
+            if (observer := sums.observers[index]) and index not in sums.waiting:
+                observer.starts_waiting()
+            sums.count_waiting(index, 1)
 
     def flush(self) -> None:
         """Close the open batch, even if it is empty."""
@@ -108,12 +113,12 @@ class WeightGradStore:
         _mark_ready(self._open)
         # A stream's later event covers its earlier ones.
         events = {key: event for batch in batches for key, event in batch.events.items()}
-        for device in {entry.device for batch in batches for entry in batch.entries}:
-            entries = [e for batch in batches for e in batch.entries if e.device == device]
+        for device in {entry.backend.index for batch in batches for entry in batch.entries}:
+            entries = [e for batch in batches for e in batch.entries if e.backend.index == device]
             _run(entries, events)
             _release(entries)
             for batch in batches:
-                batch.entries = [entry for entry in batch.entries if entry.device != device]
+                batch.entries = [entry for entry in batch.entries if entry.backend.index != device]
         self.clear()
 
     def clear(self) -> None:
@@ -131,41 +136,53 @@ class WeightGradStore:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def _held(backend: Backend, value: Any, copy: bool) -> Any:
+    """The value in a form that its owner cannot point at other memory."""
+    if arrays.is_tensor(value):
+        return value.detach().clone() if copy else value.detach()
+    if not copy:
+        return arrays.view("", value).array
+    with backend.activated():
+        return copied(backend, arrays.view("", value).array)
+
+
 def _stream_key(entry: _Entry) -> tuple[int, int]:
-    return entry.device, entry.stream.ptr
+    return entry.backend.index, entry.stream.ptr
 
 
 def _mark_ready(batch: _Batch) -> None:
     on_gpus = {_stream_key(entry): entry for entry in batch.entries if entry.stream is not None}
     for key, entry in on_gpus.items():
-        backend = backend_for(entry.device)
-        with backend.activated():
-            batch.events[key] = backend.record(entry.stream)
+        batch.events[key] = entry.backend.record(entry.stream)
 
 
 def _refuse_changed(batches: list[_Batch]) -> None:
     for entry in (entry for batch in batches for entry in batch.entries):
-        for name, value, version in entry.versions:
-            if torch_version(value) != version:
+        for name, value, version in zip(("x", "dy"), entry[:2], entry.versions, strict=True):
+            if arrays.torch_version(value) != version:
                 raise RuntimeError(
-                    f"the {name} saved for {entry.product.parameters()[0]} was changed in place "
+                    f"the {name} saved for {entry.parameters()[0]} was changed in place "
                     "while its product waited: put it with copy=True, and clear() this store"
                 )
 
 
 def _run(entries: list[_Entry], events: dict[tuple[int, int], Event]) -> None:
-    backend = backend_for(entries[0].device)
-    with backend.activated(any(entry.torch_stream for entry in entries)):
-        here = backend.stream()
-        others = {_stream_key(e) for e in entries if here is not None and e.stream.ptr != here.ptr}
-        for key in others:
-            backend.wait(events[key])
-        run_products(backend, [entry.product for entry in entries])
-        if others or any(entry.borrowed for entry in entries):
-            backend.keep_until_done([(e.product.x, e.product.dy) for e in entries])
+    backend = max((entry.backend for entry in entries), key=attrgetter("torch"))
+    here = backend.stream()
+    others = {_stream_key(e) for e in entries if here is not None and e.stream.ptr != here.ptr}
+    for key in others:
+        backend.wait(events[key])
+    products = [Product(*entry[:5]) for entry in entries]
+    if len(products) == 1:
+        products[0].add()
+    else:
+        add_all(products)
+    if others or (here is not None and any(entry.borrowed for entry in entries)):
+        with backend.activated():
+            backend.keep_until_done([(entry.x, entry.dy) for entry in entries])
 
 
 def _release(entries: list[_Entry]) -> None:
     for entry in entries:
-        for parameter in entry.product.parameters():
-            parameter._grad.count_waiting(-1)
+        for parameter in entry.parameters():
+            parameter.sums.count_waiting(parameter.index, -1)

@@ -33,7 +33,7 @@ class Timer:
 
     def __init__(self, gpu: Backend, rounds: int) -> None:
         self._cuda, self._rounds = gpu.xp.cuda, rounds
-        self._ballast = gpu.empty(_BALLAST_IN_L2S * l2_bytes(gpu), np.dtype(np.uint8))
+        self._ballast: Any = gpu.empty(_BALLAST_IN_L2S * l2_bytes(gpu), np.dtype(np.uint8))
 
     def times(self, calls: Calls, capturable: bool) -> Times:
         eager, device = self.eager(calls), self.queued(calls)

@@ -17,7 +17,7 @@ class WrongResult(Exception):
     pass
 
 
-def expect(what: str, got: Array, want: Any, tolerance: Any = 0.0) -> None:
+def expect(what: str, got: Any, want: Any, tolerance: Any = 0.0) -> None:
     """For host arrays. NaN is never right."""
     got = np.asarray(got).astype(FLOAT64)
     want = np.broadcast_to(np.asarray(want).astype(FLOAT64), got.shape)

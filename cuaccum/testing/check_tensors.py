@@ -8,9 +8,9 @@ import numpy as np
 import cuaccum as ca
 from cuaccum.arrays import FLOAT32, FLOAT64, FLOATS, Array
 from cuaccum.backend import Backend, to_device
-from cuaccum.cli import equations
-from cuaccum.cli.compare import Fenced, expect, finfo, sum_tolerance
 from cuaccum.tables import CHUNK
+from cuaccum.testing import equations
+from cuaccum.testing.compare import Fenced, expect, finfo, sum_tolerance
 
 _EPS = float(np.finfo(FLOAT32).eps)
 _LONG_LIST = 130  # more tensors than one launch takes

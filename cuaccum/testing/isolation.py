@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 Task: TypeAlias = Callable[[], Iterable[Any]]  # it and what it yields must pickle
 
-_SERVE = "import sys; from cuaccum.cli.isolation import serve; serve(sys.argv[1])"
+_SERVE = "import sys; from cuaccum.testing.isolation import serve; serve(sys.argv[1])"
 _SECONDS_TO_DIE = 2  # a process that is stuck in the driver may never
 
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from cuaccum.arrays import FLOAT32, FLOAT64, Array, Dtype
 from cuaccum.backend import Backend, to_device
-from cuaccum.cli.compare import expect, sum_tolerance
-from cuaccum.cli.timing import Calls
-from cuaccum.ops import linear_grad_add
-from cuaccum.products import Product, run_products, weight_shape
+from cuaccum.grads.grouped import add_all
+from cuaccum.grads.ops import linear_grad_add
+from cuaccum.grads.products import Product, weight_shape
 from cuaccum.tables import GradAdd
+from cuaccum.testing.compare import expect, sum_tolerance
+from cuaccum.testing.timing import Calls
 
 LAYOUTS = ("in_out", "out_in")
 
@@ -34,11 +35,12 @@ class Shape(NamedTuple):
         count = f"{self.micro_batches}x" if self.micro_batches > 1 else ""
         return f"{count}{self.rows}x{self.inputs}x{self.outputs}"
 
-    def blank_job(self, backend: Backend, dtype: Dtype, layout: str) -> GradAdd:
-        """One on fresh memory, for asking which kernels serve this shape."""
+    def job(self, dtype: Dtype, layout: str) -> tuple[list[GradAdd], list[int]]:
+        """With its numbers, on no memory: for asking which kernels serve this shape."""
         p, q = weight_shape(self.inputs, self.outputs, layout)
-        term = backend.empty((self.rows, p), dtype), backend.empty((self.rows, q), dtype)
-        return GradAdd([term] * self.micro_batches, backend.empty((p, q), FLOAT32))
+        term = tuple(n * dtype.itemsize for n in (p, 1, q, 1))
+        job = GradAdd(p, q, (term,) * self.micro_batches, FLOAT32)
+        return [job], [0, 0, 0, 0, *[self.rows, 0, 0] * self.micro_batches]
 
 
 @dataclass
@@ -53,13 +55,13 @@ class Operands:
 Prepare = Callable[[Operands], Callable[[], object]]  # gives the call that adds to them
 
 
-def pinned(backend: Backend, kernel: str, operands: Operands) -> Callable[[], object]:
-    """A `Prepare`, once its first two arguments are bound."""
+def pinned(kernel: str, operands: Operands) -> Callable[[], object]:
+    """A `Prepare`, once its first argument is bound."""
     xs, dys, dweight, dbias, layout = vars(operands).values()
     if len(xs) == 1:
         return partial(linear_grad_add, xs[0], dys[0], dweight, dbias, layout=layout, kernel=kernel)
     products = [Product(x, dy, dweight, dbias, layout) for x, dy in zip(xs, dys, strict=True)]
-    return partial(run_products, backend, products, kernel)
+    return partial(add_all, products, kernel)
 
 
 class Workload:

@@ -5,10 +5,13 @@ from typing import Any
 
 from cuaccum import arrays
 from cuaccum.arguments import Arguments, as_fp32, copied, flag, lists
-from cuaccum.arrays import Array
-from cuaccum.parameter import Parameter, accumulate_pairs, join
-from cuaccum.products import check_product, run_products, sum_dtype, weight_shape
+from cuaccum.arrays import Array, sum_dtype
+from cuaccum.grads.grouped import add_all
+from cuaccum.grads.parameter import Parameter, accumulate_pairs, refuse_overwrite
+from cuaccum.grads.products import Product, weight_shape
 from cuaccum.tables import Span, span_table
+
+_NAMES = "x", "dy", "dweight", "dbias"
 
 
 def linear_grad_add(
@@ -33,19 +36,22 @@ def linear_grad_add(
     bias only if `has_bias`. Accumulators are fp32; `multi_precision=False` allocates and admits
     the inputs' dtype. A Parameter stands for its `main_grad`. `kernel` can name a CUDA kernel.
     """
-    call = Arguments()
-    named = {"x": x, "dy": dy, "dweight": dweight, "dbias": dbias}
-    product = check_product(call, named, layout, flag("overwrite", overwrite), multi_precision)
-    x, dy = product.x, product.dy
-    dtype = sum_dtype(x.dtype) if multi_precision else x.dtype
-    with call.running() as backend:
-        if dweight is None:
-            dweight = backend.empty(weight_shape(x.shape[-1], dy.shape[-1], layout), dtype)
-            product = product._replace(weight=dweight, overwrite_weight=True)
-        if dbias is None and has_bias:
-            dbias = backend.empty(dy.shape[-1:], dtype)
-            product = product._replace(bias=dbias, overwrite_bias=True)
-        run_products(backend, [product], kernel)
+    set_matrix = set_bias = overwrite is not False and flag("overwrite", overwrite)
+    if overwrite:
+        refuse_overwrite("dweight", dweight)
+        refuse_overwrite("dbias", dbias)
+    product = Product(x, dy, dweight, dbias, layout, multi_precision, _NAMES)
+    if dweight is None or (dbias is None and has_bias):
+        plan = product.plan
+        dtype = sum_dtype(plan.dtype) if multi_precision else plan.dtype
+        with plan.backend.activated():
+            if dweight is None:
+                shape = weight_shape(plan.inputs, plan.outputs, layout)
+                dweight, set_matrix = plan.backend.empty(shape, dtype), True
+            if dbias is None and has_bias:
+                dbias, set_bias = plan.backend.empty(plan.outputs, dtype), True
+        product = Product(x, dy, dweight, dbias, layout, multi_precision, _NAMES)
+    product.add(kernel, set_matrix, set_bias)
     return _main_grad(dweight), _main_grad(dbias)
 
 
@@ -70,15 +76,16 @@ def linear_grad_add_grouped(
     """
     xs, dys, dweights = lists(xs=xs, dys=dys, dweights=dweights)
     dbiases = [None] * len(xs) if dbiases is None else lists(xs=xs, dbiases=dbiases)[1]
-    call = Arguments()
     products = []
     for i, (x, dy, dweight, dbias) in enumerate(zip(xs, dys, dweights, dbiases, strict=True)):
         if dweight is None:
             raise TypeError(f"dweights[{i}] must be an array or a Parameter, not None")
-        named = {f"xs[{i}]": x, f"dys[{i}]": dy, f"dweights[{i}]": dweight, f"dbiases[{i}]": dbias}
-        products.append(check_product(call, named, layout, flag("overwrite", overwrite)))
-    with call.running() as backend:
-        run_products(backend, products)
+        names = f"xs[{i}]", f"dys[{i}]", f"dweights[{i}]", f"dbiases[{i}]"
+        if flag("overwrite", overwrite):
+            refuse_overwrite(names[2], dweight)
+            refuse_overwrite(names[3], dbias)
+        products.append(Product(x, dy, dweight, dbias, layout, True, names))
+    add_all(products, overwrite=overwrite)
 
 
 def accumulate(
@@ -99,7 +106,7 @@ def _present(call: Arguments, grads: Iterable[Any]) -> list[tuple[str, Any]]:
     named = []
     for i, grad in enumerate(lists(grads=grads)[0]):
         if isinstance(grad, Parameter):
-            join(call, f"grads[{i}]", grad)
+            call.join(f"grads[{i}]", grad.view)
         if (grad := _main_grad(grad)) is not None:
             named.append((f"grads[{i}]", grad))
     return named

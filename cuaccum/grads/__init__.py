@@ -1,0 +1,1 @@
+"""Gradient sums: their record, their memory, and the calls that add to them."""

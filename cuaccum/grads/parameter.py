@@ -1,0 +1,134 @@
+"""A weight and its fp32 gradient sum."""
+
+from typing import Any
+
+from cuaccum import arrays
+from cuaccum.arguments import Arguments, as_fp32, expect_shape, flag, ordered_like, typed_view
+from cuaccum.arrays import FLOAT32, FLOATS, Array
+from cuaccum.backend import backend_for
+from cuaccum.grads.sums import Sums
+from cuaccum.tables import Span, span_table
+
+
+class Parameter:
+    """A weight, updated in place, with the fp32 sum of its gradients.
+
+    `array` is fp16, bf16 or fp32, of any shape, writable, and dense in any axis order. `name` keys
+    it in saved state. With `requires_grad=False` it gets no gradient and no update.
+    """
+
+    def __init__(self, array: Any, name: str | None = None, requires_grad: bool = True) -> None:
+        if not isinstance(name, str | None):
+            raise TypeError(f"name must be a string or None, not {type(name).__name__}")
+        self.name = name
+        self._data = array
+        self.view = view = typed_view("array", array, FLOATS, written=True)
+        self.sums = Sums()  # an optimizer's, once it has one
+        self.index = self.sums.append(view.array)
+        # As text, whose hash is kept.
+        self._form = repr(
+            (view.array.shape, view.array.flags.c_contiguous, view.device, view.owner)
+        )
+        self.requires_grad = requires_grad
+
+    def __repr__(self) -> str:
+        weight, device = self.view.array, arrays.device_name(self.view.device)
+        return f"Parameter(name={self.name!r}, shape={weight.shape}, {weight.dtype}, {device})"
+
+    @property
+    def data(self) -> Any:
+        """The array that was given. Change it in place; it cannot be replaced."""
+        return self._data
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        if value is not self._data:  # `p.data *= 2` assigns the same array
+            raise AttributeError("data cannot be replaced: write into it with p.data[...] = value")
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether the parameter trains. Freezing it drops its gradient."""
+        return self.trains
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.trains = flag("requires_grad", value)
+        if value:
+            self.sums.thawed = True
+        else:
+            self.sums.drop(self.index)
+
+    @property
+    def main_grad(self) -> Array | None:
+        """The fp32 sum so far, in the weight's shape, or None while there is none.
+
+        It is a writable view of this rank's loss-scaled sum, good until the next step.
+        """
+        if not self.sums.is_filled(self.index):
+            return None
+        backend = backend_for(self.view.device, self.view.owner == "torch")
+        return self.sums.open(self.index, backend)[0]
+
+    @main_grad.setter
+    def main_grad(self, value: Array | None) -> None:
+        if value is None:
+            self.sums.drop(self.index)
+        elif value is not self.main_grad:
+            raise AttributeError("main_grad cannot be replaced: set it to None, then accumulate")
+
+    def accumulate(self, grad: Any) -> None:
+        """Add `grad`, fp16, bf16 or fp32 and of the weight's shape, to `main_grad`."""
+        accumulate_pairs([("the parameter", self, "grad", grad)], 1.0, overwrite=False)
+
+    def outline(self) -> Any:
+        """As an accumulator, in the form of cuaccum.outlines. It stands for its sum's address."""
+        return (self, (), self._form) if self.trains else (0, (), ("frozen", self._form))
+
+
+def refuse_overwrite(name: str, accumulator: object) -> None:
+    if isinstance(accumulator, Parameter):
+        raise ValueError(
+            f"overwrite=True cannot be used as {name} is a Parameter, which knows by itself "
+            "whether its gradient is empty"
+        )
+
+
+def check_accumulator(call: Arguments, name: str, parameter: Parameter) -> Array:
+    """Make a Parameter stand for its `main_grad` in a call, and return its weight."""
+    if (array := parameter.sums.arrays[parameter.index]) is not None:
+        call.reserve(name, array)
+    return call.join(name, parameter.view)
+
+
+def accumulate_pairs(pairs: list[tuple[str, Any, str, Any]], scale: Any, overwrite: bool) -> None:
+    """`accumulate` on (target's name, array or Parameter, source's name, array)."""
+    call = Arguments()
+    checked = []
+    seen: dict[Parameter, str] = {}
+    for target_name, target, source_name, source in pairs:
+        if isinstance(target, Parameter):
+            if seen.setdefault(target, target_name) != target_name:
+                raise ValueError(f"{seen[target]} and {target_name} are the same Parameter")
+            if overwrite:
+                refuse_overwrite(target_name, target)
+            shape = check_accumulator(call, target_name, target).shape
+        else:
+            target = call.write(target_name, target, (FLOAT32,))
+            shape = target.shape
+        source = call.read(source_name, source)
+        expect_shape(source_name, source, shape, f"like {target_name}")
+        if not isinstance(target, Parameter) or target.requires_grad:
+            checked.append((target, source))
+    scale = call.scalar("scale", scale)
+
+    with call.running() as backend:
+        spans = []
+        for target, source in checked:
+            replace = overwrite
+            if isinstance(target, Parameter):
+                target, replace = target.sums.open(target.index, backend)
+            spans.append(Span(target, ordered_like(backend, source, target), replace))
+        backend.accumulate(span_table(spans), as_fp32(backend, scale))
+        for parameter in seen:
+            if parameter.requires_grad:
+                parameter.sums.commit(parameter.index)

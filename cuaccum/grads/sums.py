@@ -1,0 +1,143 @@
+"""The one record of a set of gradient sums."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from cuaccum import arrays
+from cuaccum.arrays import FLOAT32, Array
+from cuaccum.backend import Backend, Stream
+from cuaccum.grads.buckets import Bucket
+from cuaccum.tables import Span, span_table
+
+
+class Observer(Protocol):
+    """A framework that shows a sum as its own gradient, which its users may clear or replace."""
+
+    def before_write(self, sums: "Sums", index: int) -> tuple[int, bool]:
+        """The address at which the framework wants the sum, and whether that is empty."""
+
+    def after_write(self) -> None: ...
+
+    def starts_waiting(self) -> None: ...
+
+    def moved(self, array: Array | None) -> None:
+        """The sum has new memory, to which the observer is to bring it."""
+
+
+class Sums:
+    """Where each sum is, whether it is empty, and what is still to be added to it.
+
+    Sums go by index, so that a step reads arrays and visits no Parameter.
+    """
+
+    def __init__(self, window: int = 1) -> None:
+        self.arrays: list[Array | None] = []  # fp32, in the weights' shapes and axis orders
+        self.observers: list[Observer | None] = []
+        self.buckets: list[Bucket] = []
+        self.waiting: Counter[int] = Counter()  # products in stores; no entry is 0
+        self.window, self.calls = window, 0  # calls of `step` in a window, and so far
+        self.steps = 0  # tried, whether applied or not
+        self.thawed = False  # a parameter was unfrozen, and may have no optimizer state yet
+        self.superseded = False  # a newer optimizer has taken a parameter
+        self.weights: list[Array] = []
+        self.addresses: list[int] = []
+        self._filled = bytearray()
+        self._last_streams: list[Stream] = []
+        self._streams: dict[int, Stream] = {}  # all that have been used since the last step
+
+    def append(self, weight: Array, observer: Observer | None = None) -> int:
+        self.arrays.append(None)
+        self.observers.append(observer)
+        self.weights.append(weight)
+        self.addresses.append(0)
+        self._filled.append(False)
+        self._last_streams.append(None)
+        return len(self.arrays) - 1
+
+    def take(self, backend: Backend, old: "Sums", at: int) -> int:
+        """Append a sum of an older record, with what it holds and what waits for it."""
+        old.join(backend)
+        old.superseded = True
+        index = self.append(old.weights[at], old.observers[at])
+        self.arrays[index], self.addresses[index] = old.arrays[at], old.addresses[at]
+        self._filled[index] = old.is_filled(at)
+        self.count_waiting(index, old.waiting.pop(at, 0))
+        self.claim(index, backend, backend.stream())
+        return index
+
+    def move(self, index: int, backend: Backend, array: Array | None) -> None:
+        """Change a sum's memory, keeping its value. With None, the next write allocates."""
+        self.claim(index, backend, backend.stream())
+        if observer := self.observers[index]:
+            observer.moved(array)
+        elif self._filled[index] and array is not None:
+            backend.accumulate(span_table([Span(array, self.arrays[index])]))
+            backend.keep_until_done(self.arrays[index])
+        self.arrays[index] = array
+        self.addresses[index] = 0 if array is None else arrays.address(array)
+
+    def claim(self, index: int, backend: Backend, stream: Stream) -> None:
+        """Order the current stream after the last that used this sum, and before the step."""
+        if stream is not None:
+            backend.follow(self._last_streams[index])
+            self._last_streams[index] = self._streams[stream.ptr] = stream
+
+    def join(self, backend: Backend) -> None:
+        """As `claim`, for all the sums."""
+        if (stream := backend.stream()) is not None:
+            for other in list(self._streams.values()):
+                backend.follow(other)
+            self._streams[stream.ptr] = stream
+
+    def begin(self, index: int, backend: Backend, stream: Stream) -> tuple[int, bool]:
+        """A sum's address, and whether to set it instead of adding. Write, and then `commit`."""
+        if self._last_streams[index] is not stream:
+            self.claim(index, backend, stream)
+        if (observer := self.observers[index]) is not None:
+            return observer.before_write(self, index)
+        if self.arrays[index] is None:
+            with backend.activated():
+                memory = backend.empty(self.weights[index].size, FLOAT32)
+                self._filled[index] = False
+                self.move(index, backend, arrays.shaped_like(memory, self.weights[index]))
+        return self.addresses[index], not self._filled[index]
+
+    def open(self, index: int, backend: Backend) -> tuple[Array, bool]:
+        """As `begin`, with the array of a sum that has no observer."""
+        empty, array = self.begin(index, backend, backend.stream())[1], self.arrays[index]
+        assert array is not None
+        return array, empty
+
+    def commit(self, index: int) -> None:
+        self._filled[index] = True
+        if (observer := self.observers[index]) is not None:
+            observer.after_write()
+
+    def is_filled(self, index: int) -> bool:
+        return bool(self._filled[index])
+
+    def drop(self, index: int) -> None:
+        self._filled[index] = False
+
+    def adopt(self, filled: Sequence[bool]) -> None:
+        """Take an observer's word for which of the arrays hold a sum."""
+        self._filled[:] = bytes(filled)
+
+    def used(self) -> Array:
+        return np.frombuffer(bytes(self._filled), bool)
+
+    def count_waiting(self, index: int, products: int) -> None:
+        if total := self.waiting[index] + products:
+            self.waiting[index] = total
+        else:
+            del self.waiting[index]
+
+    def consume(self, backend: Backend) -> None:
+        """Empty all the sums and end the window. The current stream must have joined."""
+        count, stream = len(self._filled), backend.stream()
+        self._filled[:], self.calls = bytes(count), 0
+        if stream is not None:
+            self._last_streams, self._streams = [stream] * count, {stream.ptr: stream}

@@ -1,0 +1,278 @@
+"""An optimizer's state as plain values: taking it, checking it and putting it back.
+
+A *description* is a state dict without its arrays. Checkpoint folders hold the same one.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cuaccum import arrays
+from cuaccum.arguments import number, typed_view
+from cuaccum.arrays import CPU, FLOAT32
+from cuaccum.backend import backend_for
+from cuaccum.dist.topology import require_agreement
+from cuaccum.optim.groups import hyperparameter_row
+from cuaccum.optim.scaler import STREAKS, LossScaler
+from cuaccum.optim.state import State
+
+VERSION = 1
+
+Key = str | int
+
+
+class Saved(NamedTuple):
+    """A description that fits an optimizer, in that optimizer's order of groups and tensors."""
+
+    options: list[dict[str, Any]]
+    counts: list[int]
+    scaler: dict[str, Any] | None
+    entries: list[Mapping[str, Any]]
+    with_state: list[int]
+
+
+def keys(state: State) -> list[Key]:
+    names: list[Key] = [p.name for p in state.parameters if p.name is not None]
+    if len(names) < len(state.parameters):
+        return list(range(len(state.parameters)))
+    if len(set(names)) < len(names):
+        repeated = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"two parameters have been named {repeated!r}; names must differ")
+    return names
+
+
+def refuse_load(state: State) -> None:
+    state.refuse_if_superseded()
+    state.refuse_if_waiting("load")
+    if state.backend.capturing():
+        raise RuntimeError("cannot load while a CUDA graph is being captured")
+
+
+def describe(state: State) -> dict[str, Any]:
+    step_count, *counts = state.backend.download(state.counts).tolist()
+    return {
+        "version": VERSION,
+        "rule": state.rule.name,
+        "step_count": step_count,
+        "groups": [_options(state, g, f"group {i}") for i, g in enumerate(state.groups.dicts)],
+        "scaler": state.scaler and state.scaler.read(state.backend),
+        "parameters": {
+            key: {
+                "shape": list(state.weight(i).shape),
+                "dtype": state.weight(i).dtype.name,
+                "group": state.groups.of_tensor[i],
+                "step_count": counts[i],
+                "has_state": i in state.pieces,
+            }
+            for i, key in enumerate(keys(state))
+        },
+    }
+
+
+def state_dict(state: State) -> dict[str, Any]:
+    state.refuse_inside_window("take a state_dict")
+    with state.running() as backend:
+        found = describe(state)
+        for tensor, entry in enumerate(found["parameters"].values()):
+            for field in state.fields(tensor) if entry["has_state"] else ():
+                entry[field] = np.asarray(backend.download(state.whole(tensor, field)), order="C")
+    return found
+
+
+def load_state_dict(state: State, given: Mapping[str, Any]) -> None:
+    with state.topology.together():
+        refuse_load(state)
+        if not isinstance(given, Mapping):
+            raise TypeError(f"state must be a dict from state_dict(), not {type(given).__name__}")
+        saved, names = match(state, given), keys(state)
+        sources = {
+            (tensor, field): _array(saved.entries[tensor], field, f"parameter {names[tensor]!r}")
+            for tensor in saved.with_state
+            for field in state.fields(tensor)
+        }
+    agree(state, saved)
+    with restoring(state, saved):
+        for (tensor, field), (array, device, *_) in sources.items():
+            host = array if device == CPU else backend_for(device).download(array)
+            order = arrays.axis_order(state.weight(tensor))
+            state.write(tensor, field, 0, host.transpose(order).reshape(-1))
+
+
+def agree(state: State, saved: Saved) -> None:
+    """Collective. Ranks that loaded different moments of a run would drift apart."""
+    common = {"the saved step_count": saved.counts[0], "the saved scaler": saved.scaler}
+    alike = {
+        "the saved options": saved.options,
+        "the saved counts": saved.counts,
+        "the parameters with saved state": saved.with_state,
+    }
+    require_agreement(state.topology.comm, alike, state.topology.model_comm, common)
+
+
+@contextmanager
+def restoring(state: State, saved: Saved) -> Iterator[None]:
+    """Collective. The block fills the fields of `saved.with_state`; the rest is done here.
+
+    All is written in place, as captured graphs hold the addresses.
+    """
+    with state.topology.together(), state.running() as backend:
+        state.place(saved.with_state)
+        yield
+        state.reset(list(state.pieces.keys() - set(saved.with_state)))
+        backend.upload(state.counts, np.array(saved.counts, np.int64))
+        for group, options in zip(state.groups.dicts, saved.options, strict=True):
+            group.update({k: tuple(v) if isinstance(v, list) else v for k, v in options.items()})
+        state.groups.upload(backend)
+        if state.scaler and saved.scaler:
+            state.scaler.write(backend, saved.scaler)
+        state.sums.consume(backend)
+
+
+def item(container: Any, name: str, where: str, kind: Any = object) -> Any:
+    """`container[name]`, from saved data that may have any form. An int is a count or a size."""
+    if not isinstance(container, Mapping) or name not in container:
+        raise ValueError(f"{where} has no {name!r}")
+    value = container[name]
+    if kind is int:
+        whole = isinstance(value, Integral) and not isinstance(value, bool)
+        if not whole or not 0 <= int(value) < 2**63:
+            raise ValueError(f"{name!r} of {where} must be an integer from 0, not {value!r:.80}")
+        return int(value)
+    if not isinstance(value, kind) or (kind is Sequence and isinstance(value, str)):
+        raise ValueError(f"{name!r} of {where} must be a {kind.__name__}, not {value!r:.80}")
+    return value
+
+
+def check_version(container: Any, where: str) -> None:
+    version = item(container, "version", where, int)
+    if version != VERSION:
+        raise ValueError(
+            f"{where} has format version {version}, but this cuaccum reads version {VERSION}"
+            + (": it is newer, so upgrade cuaccum" if version > VERSION else "")
+        )
+
+
+def match(state: State, description: Any) -> Saved:
+    """Check all of a description against the optimizer. A misfit is a ValueError."""
+    where = "the saved state"
+    check_version(description, where)
+    if (rule := item(description, "rule", where, str)) != state.rule.name:
+        raise ValueError(f"{where} is of the rule {rule}, but this optimizer is {state.rule.name}")
+    names = keys(state)
+    entries = _match_keys(names, item(description, "parameters", where, Mapping))
+    counts, with_state, groups = [item(description, "step_count", where, int)], [], []
+    for tensor, (key, entry) in enumerate(zip(names, entries, strict=True)):
+        weight, label = state.weight(tensor), f"saved parameter {key!r}"
+        shape = tuple(item(entry, "shape", label, Sequence))
+        if shape != weight.shape:
+            raise ValueError(f"{label} has shape {shape}, but here it has {weight.shape}")
+        if (dtype := item(entry, "dtype", label, str)) != weight.dtype.name:
+            raise ValueError(f"{label} has dtype {dtype}, but here it has {weight.dtype.name}")
+        counts.append(item(entry, "step_count", label, int))
+        groups.append(item(entry, "group", label, int))
+        if item(entry, "has_state", label, bool):
+            with_state.append(tensor)
+    options = _match_groups(state, item(description, "groups", where, Sequence), groups)
+    scaler = _match_scaler(state.scaler, item(description, "scaler", where))
+    return Saved(options, counts, scaler, entries, with_state)
+
+
+def _match_keys(names: list[Key], parameters: Mapping[Key, Any]) -> list[Mapping[str, Any]]:
+    named = isinstance(names[0], str)
+    if parameters and named != all(isinstance(key, str) for key in parameters):
+        raise ValueError(
+            "the saved state is keyed by position, but all parameters here have names"
+            if named
+            else "the saved state is keyed by name, but not all parameters here have one"
+        )
+    if not named and len(parameters) != len(names):
+        raise ValueError(
+            f"the saved state has {len(parameters)} parameters, but this optimizer has {len(names)}"
+        )
+    known, problems = set(names), []
+    if missing := [key for key in names if key not in parameters]:
+        problems.append(f"lacks the parameters {_some(missing)}")
+    if unknown := [key for key in parameters if key not in known]:
+        problems.append(f"has the unknown parameters {_some(unknown)}")
+    if problems:
+        raise ValueError(f"the saved state {', and '.join(problems)}")
+    return [parameters[key] for key in names]
+
+
+def _some(names: list[Key]) -> str:
+    shown = ", ".join(map(repr, names[:3]))
+    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown
+
+
+def _match_groups(
+    state: State, groups: Sequence[Any], tensor_groups: list[int]
+) -> list[dict[str, Any]]:
+    """Groups pair up by their members, and empty ones in order."""
+    if len(groups) != len(state.groups.dicts):
+        raise ValueError(
+            f"the saved state has {len(groups)} parameter groups, "
+            f"but this optimizer has {len(state.groups.dicts)}"
+        )
+    saved_for: dict[int, int] = {}
+    own_for: dict[int, int] = {}
+    for key, own, saved in zip(keys(state), state.groups.of_tensor, tensor_groups, strict=True):
+        paired = saved_for.setdefault(own, saved), own_for.setdefault(saved, own)
+        if paired != (saved, own) or saved >= len(groups):
+            raise ValueError(
+                f"parameter {key!r} was saved in group {saved}, whose members are not those of "
+                f"its group here, {own}"
+            )
+    empty = (i for i in range(len(groups)) if i not in own_for)
+    order = [saved_for[i] if i in saved_for else next(empty) for i in range(len(groups))]
+    with _as_damage("a saved group"):
+        return [_options(state, groups[i], f"group {i}") for i in order]
+
+
+def _options(state: State, group: Any, where: str) -> dict[str, Any]:
+    """A group's options, checked, as Python floats and flags."""
+    options = {name: item(group, name, where) for name in state.groups.defaults}
+    hyperparameter_row(options)
+    return {name: _plain(value) for name, value in options.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [float(x) for x in value]
+    return bool(value) if isinstance(value, bool | np.bool_) else float(value)
+
+
+def _match_scaler(scaler: LossScaler | None, saved: Any) -> dict[str, Any] | None:
+    if scaler is None and saved is None:
+        return None
+    if scaler is None:
+        raise ValueError("the saved state has a loss scaler, but this optimizer has none")
+    if saved is None:
+        raise ValueError("this optimizer has a loss scaler, but the saved state has none")
+    with _as_damage("the saved scaler"):
+        settings = {name: item(saved, name, "it") for name in scaler.settings}
+        checked = LossScaler(float(np.finfo(np.float32).max), **settings).settings
+        scale = number(
+            "scale", item(saved, "scale", "it"), f"[{np.finfo(np.float32).tiny:.17g}, inf)"
+        )
+        return {"scale": scale, **{k: item(saved, k, "it", int) for k in STREAKS}, **checked}
+
+
+def _array(entry: Mapping[str, Any], field: str, label: str) -> arrays.View:
+    value = item(entry, field, f"saved {label}")
+    with _as_damage(f"saved {label}"):
+        found = typed_view(field, value, (FLOAT32,), written=False)
+        if found.array.shape != (shape := tuple(entry["shape"])):
+            raise ValueError(f"{field} has shape {found.array.shape}, but must be {shape}")
+    return found
+
+
+@contextmanager
+def _as_damage(what: str) -> Iterator[None]:
+    """In saved data, a value of the wrong type is damage too."""
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"{what} is not valid: {error}") from None

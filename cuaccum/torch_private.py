@@ -1,0 +1,64 @@
+"""Every private name of torch's that cuaccum relies on. Import it only once torch is in use."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.parallel import DistributedDataParallel
+
+_C: Any = torch._C
+
+LIBRARY: str = _C.__file__
+# A device's current stream as an address, twenty times as fast as `torch.cuda.current_stream`.
+raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", int)
+mark_written: Callable[[Sequence[object]], None] = _C._increment_version
+version: Callable[[object], int] = attrgetter("_version")
+is_lazy_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor
+copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
+
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+will_execute: Callable[[object], bool] = _C._will_engine_execute_node
+tensor_hooks: Callable[[Tensor], object] = attrgetter("_backward_hooks")
+accumulation_hooks: Callable[[Tensor], Mapping[int, object] | None] = attrgetter(
+    "_post_accumulate_grad_hooks"
+)
+not_compiled: Any = torch._disable_dynamo  # type: ignore[attr-defined]
+load_hooks: Callable[[object], Iterable[Mapping[int, Callable[..., Any]]]] = attrgetter(
+    "_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"
+)
+active_ddp: Callable[[], DistributedDataParallel | None] = partial(
+    getattr, DistributedDataParallel, "_active_ddp_module"
+)
+own_parameters: Callable[[object], Mapping[str, Any]] = attrgetter("_parameters")
+base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+UNSCALES_BY_ITSELF = "_step_supports_amp_scaling"  # what GradScaler asks of an optimizer
+
+
+def allocate(size: int, device: int) -> Tensor:
+    """Bytes from torch's pool for a GPU."""
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def is_transformed() -> bool:
+    """Whether torch.func, forward-mode differentiation or the tracer is at work."""
+    return bool(
+        _C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or _C._is_tracing()
+    )
+
+
+def bare_apply(function: Any) -> Callable[..., Tensor]:
+    """`function.apply` without torch's Python around its two passes, which serves torch.func."""
+    function._backward_cls.apply = function.backward
+    apply: Callable[..., Tensor] = vars(_C._FunctionBase)["apply"].__get__(None, function)
+    return apply
+
+
+def references(tensor: Any) -> tuple[int, int, int]:
+    """To a tensor from Python, to it from C++, and to its memory from other tensors."""
+    storage = _C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return sys.getrefcount(tensor), tensor._use_count(), storage
