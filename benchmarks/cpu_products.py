@@ -65,7 +65,7 @@ def drain():
 
     def deferred():
         for micro_batch in micro_batches:
-            store.put(*micro_batch, weight, bias)
+            store.put(*micro_batch, weight, bias, copy=False)
             store.flush()
         store.drain()
 

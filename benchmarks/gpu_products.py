@@ -38,7 +38,7 @@ def drained(operands):
 
     def call():
         for x, dy in zip(operands.xs, operands.dys, strict=True):
-            store.put(x, dy, weight, bias, layout=operands.layout)
+            store.put(x, dy, weight, bias, layout=operands.layout, copy=False)
             store.flush()
         store.drain()
 

@@ -57,7 +57,7 @@ def grad_add_rows(sim):
         yield from rows(sim, "grad-add with bias", call, [weight.main_grad], "3, 8 B")
     store = ca.WeightGradStore()
     for _ in range(8):
-        store.put(x, dy, weight, bias)
+        store.put(x, dy, weight, bias, copy=False)
     yield from rows(sim, "drain of 8", store.drain, [weight.main_grad], "24, 64 B")
 
 

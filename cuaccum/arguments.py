@@ -11,6 +11,7 @@ import numpy as np
 from cuaccum import arrays
 from cuaccum.arrays import CPU, FLOAT32, FLOAT64, FLOATS, INTEGERS, Array, Dtype, View
 from cuaccum.backend import Backend, Scalar, backend_for
+from cuaccum.signals import SignalsHeld
 
 Extent = tuple[int, int, bool, str]  # start, stop, whether it is written, and its name
 
@@ -174,12 +175,12 @@ class Arguments:
         backend = self.backend
         # DLPack ordered the borrowed arrays' producers before CuPy's stream.
         imported_on = backend_for(self.device).stream() if self.borrowed else None
-        with backend.activated():
+        with SignalsHeld(), backend.activated():
             backend.follow(imported_on)
             yield backend
             if self.borrowed:
                 backend.keep_until_done(self.borrowed)
-        arrays.mark_written(self._written_tensors)
+            arrays.mark_written(self._written_tensors)
 
 
 def as_fp32(backend: Backend, value: Scalar) -> Scalar:

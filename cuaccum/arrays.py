@@ -48,6 +48,8 @@ def device_name(device: int) -> str:
 def view(name: str, value: object) -> View:
     """Share the memory of `value`, which error messages call `name`."""
     if isinstance(value, np.ndarray | np.generic):
+        if hasattr(value, "mask"):
+            raise TypeError(f"{name} has a mask, which would be ignored: pass its .filled(0)")
         array = np.asarray(value)
         return View(array, CPU, isinstance(value, np.ndarray) and value.flags.writeable, "native")
     # A framework that was never imported made no array, so none is imported here.
@@ -124,9 +126,8 @@ def _view_dlpack(name: str, value: Any) -> View:
     if kind not in dlpack.CUDA_DEVICES:
         raise ValueError(f"{name} must be on the CPU or an NVIDIA GPU, not DLPack device {kind}")
     cupy = import_cupy()
-    immutable = type(value).__module__.startswith("jax")  # its capsule has no read-only flag
     with cupy.cuda.Device(index):
-        return View(cupy.from_dlpack(value), index, not immutable, "dlpack")
+        return View(cupy.from_dlpack(value), index, not _is_immutable(value), "dlpack")
 
 
 @cache
@@ -145,6 +146,15 @@ def mark_written(tensors: list[Any]) -> None:
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def may_change_unseen(value: Any) -> bool:
+    """Whether a caller's array must be copied if its present values are needed later."""
+    return torch_version(value) is None and not _is_immutable(value)
+
+
+def _is_immutable(value: object) -> bool:
+    return type(value).__module__.startswith("jax")  # its capsule has no read-only flag
 
 
 def torch_version(value: Any) -> int | None:

@@ -150,7 +150,7 @@ class Tape:
                 wide = bool(node.leaf) or node.grad is not None or node.dtype != w.dtype
                 node.add(backend, _matmul(backend, dy, w.T, None, wide))
             if stores:
-                stores[0].put(x, dy, weight, bias, layout=layout)
+                stores[0].put(x, dy, weight, bias, layout=layout, copy=False)
             elif trains:
                 Product(x, dy, weight, bias, layout).add()
 

@@ -70,7 +70,7 @@ def test_pop_has_the_bits_of_immediate_calls_and_drain_their_sum(device):
 @pytest.mark.parametrize("finish", ["pop", "drain", "clear"])
 def test_inputs_are_held_until_used_and_no_longer(device, layer, finish):
     store, x, dy = ca.WeightGradStore(), on(device, X, BF16), on(device, DY, BF16)
-    store.put(x, dy, *layer)
+    store.put(x, dy, *layer, copy=False)
     store.flush()
     references = weakref.ref(x), weakref.ref(dy)
     del x, dy
@@ -130,11 +130,14 @@ def test_a_frozen_weight_waits_for_nothing(device, layer):
     assert_equal(device, layer[1].main_grad, DB)
 
 
-def test_discarding_a_store_with_work_warns(device, layer):
+def test_discarding_a_store_with_work_warns_and_its_sums_are_refused(device, layer):
     store, opt = ca.WeightGradStore(), ca.SGD(layer)
     put(device, store, layer)
     with pytest.warns(RuntimeWarning, match="1 weight gradients not computed"):
         del store
+    with pytest.raises(RuntimeError, match="was discarded with its WeightGradStore"):
+        opt.step()
+    opt.zero_grad()
     assert not opt.step().updated
 
 

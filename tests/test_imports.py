@@ -6,7 +6,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "cuaccum"
 LAYERS = [  # lowest first, as in docs/architecture.md
-    {"dlpack", "torch_private", "rules"},
+    {"dlpack", "torch_private", "rules", "signals"},
     {"arrays"},
     {"tables", "outlines"},
     {"backend"},

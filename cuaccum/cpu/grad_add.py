@@ -1,7 +1,6 @@
 """Grad-add on the CPU: what surrounds the fp32 kernel in gemm.py, and fp64."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
 
@@ -11,6 +10,7 @@ from cuaccum.arrays import FLOAT32, FLOAT64, Array, Dtype, address
 from cuaccum.backend import Backend, Launch
 from cuaccum.cpu.convert import cast, convert
 from cuaccum.cpu.gemm import Gemm
+from cuaccum.signals import SignalsHeld
 from cuaccum.tables import OUTPUT_NUMBERS, TERM_NUMBERS, GradAdd
 
 _FP64_BLOCK = 1 << 20  # elements in the temporary product
@@ -30,7 +30,11 @@ def plan(backend: Backend, dtype: Dtype, jobs: tuple[GradAdd, ...]) -> Launch:
 def _plan_job(backend: Backend, dtype: Dtype, job: GradAdd) -> Launch:
     dense = all(dtype.itemsize in term[:2] and dtype.itemsize in term[2:] for term in job.terms)
     direct = dense and dtype != FLOAT64 and (job.bias is None or job.bias == FLOAT32)
-    through_arrays = partial(_through_arrays, backend, dtype, job)
+
+    def through_arrays(stream: None, numbers: Sequence[int]) -> None:
+        with SignalsHeld():
+            _through_arrays(backend, dtype, job, stream, numbers)
+
     return Gemm(backend, dtype, job, through_arrays).launch if direct else through_arrays
 
 

@@ -3,7 +3,7 @@
 import secrets
 import zlib
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,6 +123,10 @@ class Topology:
 
     def together(self) -> AbstractContextManager[None]:
         return together(self.comm, self.model_comm)
+
+    def calling(self, name: str) -> AbstractContextManager[None]:
+        """Around a collective call of the optimizer, such as "step"."""
+        return nullcontext()
 
     def from_leaders(self, value: Any) -> list[Any]:
         """Collective. For each stage, the value on its rank 0."""

@@ -1,17 +1,20 @@
 """Weight gradients that wait, so that input gradients can go first."""
 
+import threading
 import warnings
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from cuaccum import arrays
-from cuaccum.arguments import copied
+from cuaccum.arguments import copied, flag
 from cuaccum.backend import Backend, Event, Stream
 from cuaccum.grads.grouped import add_all
-from cuaccum.grads.parameter import Parameter
+from cuaccum.grads.parameter import Parameter, locked
 from cuaccum.grads.products import Product
+from cuaccum.signals import SignalsHeld
 
 
 class _Entry(NamedTuple):
@@ -23,6 +26,7 @@ class _Entry(NamedTuple):
     backend: Backend
     stream: Stream  # the one that made x and dy
     versions: tuple[int | None, int | None]  # theirs, as they were
+    stamps: list[object]  # what the parameters' observers noted
     borrowed: object  # memory that is neither CuPy's nor torch's, so no stream orders its reuse
 
     def parameters(self) -> list[Parameter]:
@@ -43,11 +47,20 @@ class WeightGradStore:
     """
 
     def __init__(self) -> None:
-        self._open = _Batch()
-        self._closed: deque[_Batch] = deque()
+        self._batches = deque([_Batch()])  # the last is the open one
+        self._lock = threading.RLock()
 
     def __len__(self) -> int:
-        return len(self._closed)
+        return len(self._batches) - 1
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a WeightGradStore cannot be copied or pickled: drain it, and make another")
+
+    def waiting(self) -> Iterator[Parameter]:
+        """The parameters of each product that waits."""
+        for batch in tuple(self._batches):
+            for entry in tuple(batch.entries):
+                yield from entry.parameters()
 
     def put(
         self,
@@ -57,87 +70,90 @@ class WeightGradStore:
         bias: Parameter | None = None,
         *,
         layout: str = "in_out",
-        copy: bool = False,
+        copy: bool | None = None,
     ) -> None:
         """Add `linear_grad_add(x, dy, weight, bias, layout=layout)` to the open batch.
 
-        `x` [..., in] and `dy` [..., out] are held until it runs, and must not change before then;
-        with `copy=True` they may. A change to a torch tensor is noticed, and is an error.
+        The product uses the values that `x` [..., in] and `dy` [..., out] have now, or raises. For
+        that it copies them, unless they cannot change or torch counts their changes. `copy=True`
+        always copies, and `copy=False` is a promise not to change them while they wait.
         """
         if not isinstance(weight, Parameter):
             raise TypeError(f"weight must be a Parameter, not {type(weight).__name__}")
         if not isinstance(bias, Parameter | None):
             raise TypeError(f"bias must be a Parameter or None, not {type(bias).__name__}")
+        copy = copy if copy is None else flag("copy", copy)
         product = Product(x, dy, weight, bias, layout)
         backend = product.plan.backend
         # A parameter frozen now gets nothing, even if it thaws.
-        targets = [p if p and p.requires_grad else None for p in (weight, bias)]
+        targets = [p if p and p.trains else None for p in (weight, bias)]
         if not any(targets):
             return
         x, dy = _held(backend, x, copy), _held(backend, dy, copy)
         versions = arrays.torch_version(x), arrays.torch_version(dy)
-        place = backend, backend.stream(), versions, product.borrowed
+        stamps = [p.sums.expect(p.index, self) for p in targets if p]
+        place = backend, backend.stream(), versions, stamps, product.borrowed
         entry = _Entry(x, dy, targets[0], targets[1], layout, *place)
-        self._open.entries.append(entry)
-        for parameter in entry.parameters():
-            sums, index = parameter.sums, parameter.index
-            if (observer := sums.observers[index]) and index not in sums.waiting:
-                observer.starts_waiting()
-            sums.count_waiting(index, 1)
+        with self._lock:
+            self._batches[-1].entries.append(entry)
 
     def flush(self) -> None:
         """Close the open batch, even if it is empty."""
-        batch, self._open = self._open, _Batch()
-        _mark_ready(batch)
-        self._closed.append(batch)
+        with self._lock:
+            _mark_ready(self._batches[-1])
+            self._batches.append(_Batch())
 
     def pop(self) -> None:
         """Add the oldest closed batch to its `main_grad`s, with the bits of immediate calls."""
-        if not self._closed:
-            hint = ": call flush() to close the open one" if self._open.entries else ""
-            raise RuntimeError(f"there is no closed batch to pop{hint}")
-        batch = self._closed[0]
-        _refuse_changed([batch])
-        while batch.entries:
-            _run(batch.entries[:1], batch.events)
-            _release([batch.entries.pop(0)])
-        self._closed.popleft()
+        with SignalsHeld(), self._lock:
+            batch = self._batches[0]
+            if not len(self):
+                hint = ": call flush() to close the open one" if batch.entries else ""
+                raise RuntimeError(f"there is no closed batch to pop{hint}")
+            _refuse_changed(batch.entries)
+            while batch.entries:  # what an error leaves is still waiting
+                with locked(batch.entries[0].parameters()):
+                    _run(batch.entries[:1], batch.events)
+                    del batch.entries[0]
+            self._batches.popleft()
 
     def drain(self) -> None:
         """Add all that waits, the open batch too, in one pass over each `main_grad`.
 
         The sums may round differently from those of `pop`.
         """
-        batches = [*self._closed, self._open]
-        _refuse_changed(batches)
-        _mark_ready(self._open)
-        # A stream's later event covers its earlier ones.
-        events = {key: event for batch in batches for key, event in batch.events.items()}
-        for device in {entry.backend.index for batch in batches for entry in batch.entries}:
-            entries = [e for batch in batches for e in batch.entries if e.backend.index == device]
-            _run(entries, events)
-            _release(entries)
-            for batch in batches:
-                batch.entries = [entry for entry in batch.entries if entry.backend.index != device]
-        self.clear()
+        with SignalsHeld(), self._lock:
+            batches = self._batches
+            _refuse_changed([entry for batch in batches for entry in batch.entries])
+            _mark_ready(batches[-1])
+            # A stream's later event covers its earlier ones.
+            events = {key: event for batch in batches for key, event in batch.events.items()}
+            for device in {entry.backend.index for batch in batches for entry in batch.entries}:
+                entries = [
+                    e for batch in batches for e in batch.entries if e.backend.index == device
+                ]
+                with locked([parameter for entry in entries for parameter in entry.parameters()]):
+                    _run(entries, events)
+                    for batch in batches:
+                        batch.entries = [e for e in batch.entries if e.backend.index != device]
+            self.clear()
 
     def clear(self) -> None:
         """Drop all that waits."""
-        for batch in (*self._closed, self._open):
-            _release(batch.entries)
-        self._open, self._closed = _Batch(), deque()
+        with self._lock:
+            self._batches = deque([_Batch()])
 
     def __del__(self) -> None:
-        # Nothing could run or clear these later, and the optimizer would refuse every step.
-        lost = sum(len(batch.entries) for batch in (*self._closed, self._open))
-        self.clear()
-        if lost:
+        if lost := sum(len(batch.entries) for batch in self._batches):
+            for parameter in self.waiting():
+                parameter.sums.tear(parameter.index, "was discarded with its WeightGradStore")
             message = f"a WeightGradStore was discarded with {lost} weight gradients not computed"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _held(backend: Backend, value: Any, copy: bool) -> Any:
+def _held(backend: Backend, value: Any, copy: bool | None) -> Any:
     """The value in a form that its owner cannot point at other memory."""
+    copy = arrays.may_change_unseen(value) if copy is None else copy
     if arrays.is_tensor(value):
         return value.detach().clone() if copy else value.detach()
     if not copy:
@@ -156,14 +172,17 @@ def _mark_ready(batch: _Batch) -> None:
         batch.events[key] = entry.backend.record(entry.stream)
 
 
-def _refuse_changed(batches: list[_Batch]) -> None:
-    for entry in (entry for batch in batches for entry in batch.entries):
+def _refuse_changed(entries: list[_Entry]) -> None:
+    for entry in entries:
         for name, value, version in zip(("x", "dy"), entry[:2], entry.versions, strict=True):
             if arrays.torch_version(value) != version:
                 raise RuntimeError(
                     f"the {name} saved for {entry.parameters()[0]} was changed in place "
                     "while its product waited: put it with copy=True, and clear() this store"
                 )
+        for parameter, stamp in zip(entry.parameters(), entry.stamps, strict=True):
+            if observer := parameter.sums.observers[parameter.index]:
+                observer.refuse_if_too_late(stamp)
 
 
 def _run(entries: list[_Entry], events: dict[tuple[int, int], Event]) -> None:
@@ -180,9 +199,3 @@ def _run(entries: list[_Entry], events: dict[tuple[int, int], Event]) -> None:
     if others or (here is not None and any(entry.borrowed for entry in entries)):
         with backend.activated():
             backend.keep_until_done([(entry.x, entry.dy) for entry in entries])
-
-
-def _release(entries: list[_Entry]) -> None:
-    for entry in entries:
-        for parameter in entry.parameters():
-            parameter.sums.count_waiting(parameter.index, -1)

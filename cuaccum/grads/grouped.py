@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cuaccum.arguments import Arguments, Extent, refuse_overlaps
 from cuaccum.arrays import Dtype
-from cuaccum.grads.parameter import Parameter
+from cuaccum.grads.parameter import Parameter, locked, writing
 from cuaccum.grads.products import Product, launch_for
 from cuaccum.tables import GradAdd
 
@@ -14,6 +14,12 @@ Merged = tuple[GradAdd, int, int, list[tuple[int, ...]], list[int]]  # also its 
 
 def add_all(products: Sequence[Product], kernel: str = "auto", overwrite: bool = False) -> None:
     """`overwrite` sets each array to the sum of the products that name it."""
+    outputs = (output for product in products for output in product.outputs)
+    with locked(output for output in outputs if isinstance(output, Parameter)):
+        _add_all(products, kernel, overwrite)
+
+
+def _add_all(products: Sequence[Product], kernel: str, overwrite: bool) -> None:
     call = Arguments()
     for product in products:
         call.place(product.names[0], product.plan.backend.index, product.plan.backend.torch)
@@ -45,16 +51,20 @@ def add_all(products: Sequence[Product], kernel: str = "auto", overwrite: bool =
     refuse_overlaps(extents.values())
 
     empty = {start for start, is_empty in begun.values() if is_empty}
+    launches = []
     for dtype, placed in by_dtype.items():
         jobs, numbers = [], list[int]()
         for job, matrix_at, bias_at, strides, terms in _merged(placed):
             jobs.append(job._replace(terms=tuple(strides)))
             numbers += matrix_at, matrix_at in empty, bias_at, bias_at in empty, *terms
             empty -= {matrix_at, bias_at}
-        launch_for(backend, dtype, tuple(jobs), kernel)(stream, numbers)
-    for output in begun:
-        if isinstance(output, Parameter):
-            output.sums.commit(output.index)
+        launches.append((launch_for(backend, dtype, tuple(jobs), kernel), numbers))
+    with writing(begun):
+        for launch, numbers in launches:
+            launch(stream, numbers)
+        for output in begun:
+            if isinstance(output, Parameter):
+                output.sums.commit(output.index)
     for product in products:
         product.finish(backend)
 

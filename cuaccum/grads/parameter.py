@@ -1,12 +1,15 @@
 """A weight and its fp32 gradient sum."""
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
 
 from cuaccum import arrays
 from cuaccum.arguments import Arguments, as_fp32, expect_shape, flag, ordered_like, typed_view
 from cuaccum.arrays import FLOAT32, FLOATS, Array
 from cuaccum.backend import backend_for
 from cuaccum.grads.sums import Sums
+from cuaccum.signals import SignalsHeld
 from cuaccum.tables import Span, span_table
 
 
@@ -29,7 +32,27 @@ class Parameter:
         self._form = repr(
             (view.array.shape, view.array.flags.c_contiguous, view.device, view.owner)
         )
+        self.address = arrays.address(view.array)
         self.requires_grad = requires_grad
+
+    def __reduce__(self) -> Any:
+        """A copy has its own weight and sum, and no optimizer."""
+        total = self.main_grad
+        return _rebuilt, (type(self), self._data, self.name, self.trains, total)
+
+    def refuse_if_moved(self) -> None:
+        """torch can give a tensor new memory and free the old, as `share_memory_` does."""
+        is_tensor = self.view.owner == "torch" and self.view.array.size
+        if is_tensor and self._data.data_ptr() != self.address:
+            raise RuntimeError(
+                f"the tensor of {self} has moved to other memory: move it before you wrap it "
+                "in a Parameter, or use cuaccum.torch's optimizers, which follow"
+            )
+
+    @property
+    def grad(self) -> NoReturn:
+        """There is none. It is here so that assigning it fails."""
+        raise AttributeError("a Parameter has no grad: use main_grad and accumulate")
 
     def __repr__(self) -> str:
         weight, device = self.view.array, arrays.device_name(self.view.device)
@@ -85,6 +108,40 @@ class Parameter:
         return (self, (), self._form) if self.trains else (0, (), ("frozen", self._form))
 
 
+def _rebuilt(kind: type[Parameter], data: Any, name: str, trains: bool, total: Any) -> Parameter:
+    parameter = kind.__new__(kind)
+    Parameter.__init__(parameter, data, name, trains)
+    if total is not None:
+        parameter.accumulate(total)
+    return parameter
+
+
+@contextmanager
+def locked(parameters: Iterable[Parameter]) -> Iterator[None]:
+    """Keeps signal handlers and other threads away from these parameters' sums."""
+    with SignalsHeld(), ExitStack() as locks:
+        for sums in sorted({parameter.sums for parameter in parameters}, key=id):
+            locks.enter_context(sums.lock)
+            sums.refuse_reentry()
+        yield
+
+
+def tear(*outputs: object) -> None:
+    for output in outputs:
+        if isinstance(output, Parameter) and output.trains:
+            output.sums.tear(output.index)
+
+
+@contextmanager
+def writing(outputs: Iterable[object]) -> Iterator[None]:
+    """If the block fails, the Parameters' sums are *torn*: a step refuses them."""
+    try:
+        yield
+    except BaseException:
+        tear(*outputs)
+        raise
+
+
 def refuse_overwrite(name: str, accumulator: object) -> None:
     if isinstance(accumulator, Parameter):
         raise ValueError(
@@ -121,14 +178,16 @@ def accumulate_pairs(pairs: list[tuple[str, Any, str, Any]], scale: Any, overwri
             checked.append((target, source))
     scale = call.scalar("scale", scale)
 
-    with call.running() as backend:
+    with locked(seen), call.running() as backend:
         spans = []
         for target, source in checked:
             replace = overwrite
             if isinstance(target, Parameter):
                 target, replace = target.sums.open(target.index, backend)
             spans.append(Span(target, ordered_like(backend, source, target), replace))
-        backend.accumulate(span_table(spans), as_fp32(backend, scale))
-        for parameter in seen:
-            if parameter.requires_grad:
-                parameter.sums.commit(parameter.index)
+        table, scale = span_table(spans), as_fp32(backend, scale)
+        with writing(seen):
+            backend.accumulate(table, scale)
+            for parameter in seen:
+                if parameter.requires_grad:
+                    parameter.sums.commit(parameter.index)

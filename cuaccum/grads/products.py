@@ -1,5 +1,6 @@
 """A linear layer's gradient products: checked once for each form, and then run by address."""
 
+import threading
 from collections.abc import Hashable
 from functools import lru_cache
 from math import prod
@@ -9,7 +10,8 @@ from cuaccum import arrays
 from cuaccum.arguments import Arguments, Extent, expect_shape, refuse_overlaps
 from cuaccum.arrays import FLOAT32, FLOAT64, FLOATS, Array, Dtype, sum_dtype
 from cuaccum.backend import Backend, Launch, Stream
-from cuaccum.grads.parameter import Parameter, check_accumulator
+from cuaccum.grads.parameter import Parameter, check_accumulator, tear
+from cuaccum.grads.sums import Sums
 from cuaccum.outlines import READERS
 from cuaccum.tables import GradAdd
 
@@ -20,6 +22,14 @@ _NAMES = "x", "dy", "weight", "bias"
 MOST_PLANS = 1024
 PLANS: dict[Hashable, "Plan"] = {}
 READERS[Parameter] = Parameter.outline
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.sums = Sums()  # stands in for the owner that plain arrays lack
+
+
+_this_thread = _PerThread()
 
 
 def weight_shape(inputs: int, outputs: int, layout: str) -> tuple[int, int]:
@@ -94,36 +104,56 @@ class Plan:
         kernel: str = "auto", names: Names = _NAMES,
     ) -> None:  # fmt: skip
         """On addresses. An output may instead be a Parameter, which knows when it is to be set."""
-        backend, matrix_at, bias_at = self.backend, weight, bias
+        # What `locked` and `writing` do, at a tenth of the cost. An interrupt is not held back.
+        if type(weight) is not int:
+            first, second = weight.sums, weight.sums if type(bias) is int else bias.sums
+            if first is not second and id(first) > id(second):
+                first, second = second, first
+        else:
+            first = second = _this_thread.sums if type(bias) is int else bias.sums
+        backend, matrix_at, bias_at, launched = self.backend, weight, bias, False
         stream = backend.stream()
-        if type(weight) is not int:
-            matrix_at, set_matrix = weight.sums.begin(weight.index, backend, stream)
-        if type(bias) is not int:
-            bias_at, set_bias = bias.sums.begin(bias.index, backend, stream)
+        with first.lock, second.lock:
+            if first.writing or second.writing:
+                (first if first.writing else second).refuse_reentry()
+            try:
+                first.writing = second.writing = True
+                if type(weight) is not int:
+                    matrix_at, set_matrix = weight.sums.begin(weight.index, backend, stream)
+                if type(bias) is not int:
+                    bias_at, set_bias = bias.sums.begin(bias.index, backend, stream)
 
-        # A quick test that dense inputs are clear of the outputs. Else the extents are sorted.
-        x_end, dy_end = x + rows * self.x[0], dy + rows * self.dy[0]
-        end = matrix_at + self.matrix_bytes
-        clear = (x_end <= matrix_at or end <= x) and (dy_end <= matrix_at or end <= dy)
-        if not self.bias_bytes:
-            bias_at = 0
-        elif clear:
-            last = bias_at + self.bias_bytes
-            clear = (x_end <= bias_at or last <= x) and (dy_end <= bias_at or last <= dy)
-            clear = clear and (end <= bias_at or last <= matrix_at)
-        if not (clear and self.dense):
-            refuse_overlaps(self.extents(x, dy, rows, matrix_at, bias_at, names))
+                # A quick test that dense inputs are clear of the outputs.
+                x_end, dy_end = x + rows * self.x[0], dy + rows * self.dy[0]
+                end = matrix_at + self.matrix_bytes
+                clear = (x_end <= matrix_at or end <= x) and (dy_end <= matrix_at or end <= dy)
+                if not self.bias_bytes:
+                    bias_at = 0
+                elif clear:
+                    last = bias_at + self.bias_bytes
+                    clear = (x_end <= bias_at or last <= x) and (dy_end <= bias_at or last <= dy)
+                    clear = clear and (end <= bias_at or last <= matrix_at)
+                if not (clear and self.dense):
+                    refuse_overlaps(self.extents(x, dy, rows, matrix_at, bias_at, names))
 
-        if kernel not in self.launches:
-            self.launches[kernel] = launch_for(backend, self.dtype, (self.job,), kernel)
-        if bias_at or self.matrix_bytes:
-            left, right = dy if self.dy_left else x, dy if self.dy_right else x
-            numbers = matrix_at, set_matrix, bias_at, set_bias, rows, left, right
-            self.launches[kernel](stream, numbers)
-        if type(weight) is not int:
-            weight.sums.commit(weight.index)
-        if type(bias) is not int:
-            bias.sums.commit(bias.index)
+                if kernel not in self.launches:
+                    self.launches[kernel] = launch_for(backend, self.dtype, (self.job,), kernel)
+                left, right = dy if self.dy_left else x, dy if self.dy_right else x
+                launched = True
+                if bias_at or self.matrix_bytes:
+                    numbers = matrix_at, set_matrix, bias_at, set_bias, rows, left, right
+                    self.launches[kernel](stream, numbers)
+                if type(weight) is not int:
+                    weight.sums.commit(weight.index)
+                if type(bias) is not int:
+                    bias.sums.commit(bias.index)
+            except BaseException as error:
+                # A launch refuses and allocates before it writes.
+                if launched and not isinstance(error, ValueError | MemoryError):
+                    tear(weight, bias)
+                raise
+            finally:
+                first.writing = second.writing = False
 
 
 class Product:

@@ -1,8 +1,9 @@
 """The one record of a set of gradient sums."""
 
-from collections import Counter
-from collections.abc import Sequence
-from typing import Protocol
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+from weakref import WeakSet
 
 import numpy as np
 
@@ -21,7 +22,10 @@ class Observer(Protocol):
 
     def after_write(self) -> None: ...
 
-    def starts_waiting(self) -> None: ...
+    def stamp(self) -> object:
+        """What `refuse_if_too_late` is to be given for a product that starts to wait now."""
+
+    def refuse_if_too_late(self, stamp: object) -> None: ...
 
     def moved(self, array: Array | None) -> None:
         """The sum has new memory, to which the observer is to bring it."""
@@ -37,7 +41,10 @@ class Sums:
         self.arrays: list[Array | None] = []  # fp32, in the weights' shapes and axis orders
         self.observers: list[Observer | None] = []
         self.buckets: list[Bucket] = []
-        self.waiting: Counter[int] = Counter()  # products in stores; no entry is 0
+        self.stores: WeakSet[Any] = WeakSet()  # those that have held a product for these sums
+        self.torn: dict[int, str] = {}  # sums that may lack part of a gradient, and why
+        self.lock = threading.RLock()  # held by whoever changes the sums or their optimizer
+        self.writing = False  # a product is under way, so a signal handler must keep out
         self.window, self.calls = window, 0  # calls of `step` in a window, and so far
         self.steps = 0  # tried, whether applied or not
         self.thawed = False  # a parameter was unfrozen, and may have no optimizer state yet
@@ -64,7 +71,9 @@ class Sums:
         index = self.append(old.weights[at], old.observers[at])
         self.arrays[index], self.addresses[index] = old.arrays[at], old.addresses[at]
         self._filled[index] = old.is_filled(at)
-        self.count_waiting(index, old.waiting.pop(at, 0))
+        self.stores |= old.stores
+        if at in old.torn:
+            self.torn[index] = old.torn[at]
         self.claim(index, backend, backend.stream())
         return index
 
@@ -120,7 +129,19 @@ class Sums:
         return bool(self._filled[index])
 
     def drop(self, index: int) -> None:
-        self._filled[index] = False
+        with self.lock:
+            self._filled[index] = False
+            self.torn.pop(index, None)
+
+    def tear(self, index: int, cause: str = "was interrupted while it was written") -> None:
+        self.torn[index] = cause
+
+    def refuse_reentry(self) -> None:
+        if self.writing:
+            raise RuntimeError(
+                "a signal handler has interrupted a gradient's write, so it can save, but must "
+                "not add gradients, step or load"
+            )
 
     def adopt(self, filled: Sequence[bool]) -> None:
         """Take an observer's word for which of the arrays hold a sum."""
@@ -129,15 +150,21 @@ class Sums:
     def used(self) -> Array:
         return np.frombuffer(bytes(self._filled), bool)
 
-    def count_waiting(self, index: int, products: int) -> None:
-        if total := self.waiting[index] + products:
-            self.waiting[index] = total
-        else:
-            del self.waiting[index]
+    def expect(self, index: int, store: Any) -> object:
+        """Note that `store` is about to hold a product for this sum. Returns a stamp for it."""
+        if store not in self.stores:
+            with self.lock:
+                self.stores.add(store)
+        observer = self.observers[index]
+        return observer and observer.stamp()
+
+    def waiting(self) -> Iterator[int]:
+        """The sums for which a product waits, once for each."""
+        return (p.index for store in list(self.stores) for p in store.waiting() if p.sums is self)
 
     def consume(self, backend: Backend) -> None:
         """Empty all the sums and end the window. The current stream must have joined."""
         count, stream = len(self._filled), backend.stream()
-        self._filled[:], self.calls = bytes(count), 0
+        self._filled[:], self.calls, self.torn = bytes(count), 0, {}
         if stream is not None:
             self._last_streams, self._streams = [stream] * count, {stream.ptr: stream}

@@ -109,6 +109,10 @@ class Optimizer:
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         """Take on more parameters, with fresh state. Collective."""
+        with self.shard.acting("add_param_group"):
+            self._add_group(group)
+
+    def _add_group(self, group: Mapping[str, Any]) -> None:
         shard, comm = self.shard, self.shard.topology.comm
         shard.refuse_if_superseded()
         with together(comm):
@@ -181,6 +185,12 @@ class Optimizer:
         same on every rank), unscale, clip, update, set the 16-bit weights, adjust the scaler. A
         gradient that is not finite skips the update. A parameter with no gradient is left alone.
         """
+        with self.shard.acting(
+            "step", collective=self.shard.sums.calls + 1 >= self.shard.sums.window
+        ):
+            return self._take_step(grad_multiplier)
+
+    def _take_step(self, grad_multiplier: Any) -> StepResult:
         shard, sums, call = self.shard, self.shard.sums, Arguments()
         shard.refuse_if_superseded()
         call.place("the optimizer", shard.backend.index, shard.backend.torch)
@@ -189,6 +199,7 @@ class Optimizer:
             sums.calls += 1
             return StepResult()
         shard.refuse_if_waiting("update")
+        shard.refuse_torn_sums()
 
         with call.running() as backend:
             sums.join(backend)
@@ -223,8 +234,8 @@ class Optimizer:
 
     def master(self, parameter: Parameter) -> Array:
         """A copy of the parameter's whole fp32 value, on its device. Collective."""
-        tensor, weight = self._index(parameter), parameter.view.array
-        with self.shard.running() as backend:
+        with self.shard.acting("master"), self.shard.running() as backend:
+            tensor, weight = self._index(parameter), parameter.view.array
             if weight.dtype == FLOAT32 or tensor not in self.shard.pieces:
                 return copied(backend, weight, FLOAT32, like=weight)
             return self.shard.whole(tensor, MASTER)
@@ -251,7 +262,8 @@ class Optimizer:
 
         Weights and gradients are not in it. Collective: every rank gets the whole state.
         """
-        return saved.state_dict(self.shard)
+        with self.shard.acting("state_dict"):
+            return saved.state_dict(self.shard)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take a `state_dict` from any device and number of ranks, and drop the gradients.
@@ -259,12 +271,14 @@ class Optimizer:
         Weights are left alone: load them before or after. A state that does not fit is a
         ValueError, and changes nothing. Collective.
         """
-        saved.load_state_dict(self.shard, state)
+        with self.shard.acting("load_state_dict", mends=True):
+            saved.load_state_dict(self.shard, state)
 
     @contextmanager
     def lend(self, loading: bool) -> Iterator[State]:
         """For `cuaccum.save` and `cuaccum.load`."""
-        yield self.shard
+        with self.shard.acting("load" if loading else "save", mends=loading):
+            yield self.shard
 
 
 def _policy(max_grad_norm: Any, skip_nonfinite: Any, scaler: Any) -> Policy:

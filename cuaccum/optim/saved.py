@@ -118,8 +118,10 @@ def restoring(state: State, saved: Saved) -> Iterator[None]:
 
     All is written in place, as captured graphs hold the addresses.
     """
-    with state.topology.together(), state.running() as backend:
+    with state.topology.together(), state.running():
         state.place(saved.with_state)
+    # On every rank, so that one rank's disk error stops them all.
+    with state.changing("load"), state.topology.together(), state.running() as backend:
         yield
         state.reset(list(state.pieces.keys() - set(saved.with_state)))
         backend.upload(state.counts, np.array(saved.counts, np.int64))

@@ -1,8 +1,8 @@
 """All that an optimizer knows, as named fields of which a rank holds a piece."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from cuaccum.grads.sums import Sums
 from cuaccum.optim.groups import Group, Groups
 from cuaccum.optim.scaler import LossScaler
 from cuaccum.rules import Rule
+from cuaccum.signals import SignalsHeld
 from cuaccum.tables import Segment, Span, span_table
 
 WEIGHT, MASTER = "weight", "master"
@@ -52,7 +53,50 @@ class State:
         self.pieces: dict[int, Piece] = {}
         self.counts = backend.zeros(1, np.dtype(np.int64))  # updates in all, then of each tensor
         self.version = 0  # grows whenever tables of addresses must be built again
-        self.torch_tensors: list[object] = []
+        self.torch_tensors: list[Any] = []
+        self._tensor_addresses: list[int] = []
+        self._torn: str | None = None  # the call that left the weights or the state half changed
+        self._acting = False
+
+    @contextmanager
+    def acting(self, name: str, collective: bool = True, mends: bool = False) -> Iterator[None]:
+        """Around each public call: no signal handler, other thread or other call of the ranks
+        comes between. Unless the call `mends` it, a state that is half changed is refused.
+        """
+        with SignalsHeld(), self.sums.lock:
+            if self._acting:  # an adapter's call is making ours
+                yield
+                return
+            try:
+                self._acting = True
+                with self.topology.calling(name) if collective else nullcontext():
+                    self._refuse_if_unsound(name, mends)
+                    yield
+            finally:
+                self._acting = False
+
+    def _refuse_if_unsound(self, name: str, mends: bool) -> None:
+        if self._torn and not mends:
+            raise RuntimeError(
+                f"cannot {name}: an error in {self._torn} left the weights or the optimizer's "
+                "state half changed. Mend that with cuaccum.load, or load the weights and then "
+                "call load_state_dict"
+            )
+        self.refuse_if_moved()
+        if name not in ("save", "state_dict", "master"):
+            self.sums.refuse_reentry()
+
+    @contextmanager
+    def changing(self, name: str) -> Iterator[None]:
+        """Around writes to the weights or the state that cannot be undone if the block fails."""
+        before, self._torn = self._torn, self._torn or name
+        yield
+        self._torn = None if name == "load" else before
+
+    def refuse_if_moved(self) -> None:
+        if [tensor.data_ptr() for tensor in self.torch_tensors] != self._tensor_addresses:
+            for parameter in self.parameters:
+                parameter.refuse_if_moved()
 
     @contextmanager
     def running(self) -> Iterator[Backend]:
@@ -84,6 +128,7 @@ class State:
                 self.sums.move(parameter.index, self.backend, None)
         self.parameters += new
         self.torch_tensors += [p.data for p in new if p.view.owner == "torch"]
+        self._tensor_addresses += [p.address for p in new if p.view.owner == "torch"]
         self._install(*memory)
 
     def place(self, tensors: Sequence[int]) -> None:
@@ -183,10 +228,17 @@ class State:
             raise RuntimeError("a newer optimizer has taken over parameters of this one")
 
     def refuse_if_waiting(self, action: str) -> None:
-        if self.sums.waiting:
+        if (tensor := next(self.sums.waiting(), None)) is not None:
             raise RuntimeError(
-                f"cannot {action} while a gradient of {self.parameters[min(self.sums.waiting)]} "
+                f"cannot {action} while a gradient of {self.parameters[tensor]} "
                 "waits in a WeightGradStore: drain() or clear() the store first"
+            )
+
+    def refuse_torn_sums(self) -> None:
+        for tensor, cause in self.sums.torn.items():
+            raise RuntimeError(
+                f"cannot update, as a gradient of {self.parameters[tensor]} {cause}: call "
+                "zero_grad(), and run the micro-batches again"
             )
 
     def refuse_inside_window(self, action: str) -> None:

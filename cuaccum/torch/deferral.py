@@ -13,7 +13,7 @@ from cuaccum.grads.deferred import WeightGradStore
 
 class Deferral(NamedTuple):
     store: WeightGradStore
-    copy: bool
+    copy: bool | None
 
 
 class _PerThread(threading.local):
@@ -24,7 +24,7 @@ this_thread = _PerThread()
 
 
 @contextmanager
-def deferred(store: WeightGradStore, *, copy: bool = False) -> Iterator[None]:
+def deferred(store: WeightGradStore, *, copy: bool | None = None) -> Iterator[None]:
     """In this thread's backward passes, fused layers `put` their weight gradients in `store`.
 
     The caller flushes. A gradient reaches `.grad` when the store pops or drains it, so do that
@@ -33,7 +33,7 @@ def deferred(store: WeightGradStore, *, copy: bool = False) -> Iterator[None]:
     if not isinstance(store, WeightGradStore):
         raise TypeError(f"store must be a WeightGradStore, not {type(store).__name__}")
     outer = this_thread.deferral
-    this_thread.deferral = Deferral(store, flag("copy", copy))
+    this_thread.deferral = Deferral(store, copy if copy is None else flag("copy", copy))
     try:
         # Else a GPU's backward runs on another thread. torch's own thread-local objects would
         # follow it there, but storing one crashes torch 2.10 and 2.11.

@@ -85,7 +85,6 @@ class Grad:
         self._memory: Any = None  # at home, but never handed out
         self._own_references = 0, 0, 0
         self._fresh: Tensor | None = None  # being written in place of home
-        self._waiting_version = 0
         self._hook: Any = None
 
     def moved(self, array: Array | None) -> None:
@@ -132,25 +131,23 @@ class Grad:
         if wanted and _after_accumulation not in _hooks(tensor):
             self._hook = tensor.register_post_accumulate_grad_hook(_after_accumulation)  # type: ignore[no-untyped-call]
 
-    def starts_waiting(self) -> None:
-        self._waiting_version = torch_private.version(self.tensor)
+    def stamp(self) -> object:
+        return torch_private.version(self.tensor)
 
-    def _refuse_if_too_late(self) -> None:
+    def refuse_if_too_late(self, stamp: object) -> None:
         tensor = self.tensor
         if tensor.numel() and not tensor.untyped_storage().size():
             raise RuntimeError(
                 f"a parameter of shape {tuple(tensor.shape)} was freed, as FSDP does, while its "
                 "gradient waited in a WeightGradStore: clear() the store, and do not defer"
             )
-        if torch_private.version(tensor) != self._waiting_version:
+        if torch_private.version(tensor) != stamp:
             raise RuntimeError(
                 f"a parameter of shape {tuple(tensor.shape)} was updated while its gradient waited "
                 "in a WeightGradStore: clear() the store, and drain() it before each step"
             )
 
     def before_write(self, sums: Sums, index: int) -> tuple[int, bool]:
-        if index in sums.waiting:
-            self._refuse_if_too_late()
         if self._hook is not None and sums.window == 1:  # it would only slow a fused layer
             self._hook = self._hook.remove()
         grad, self._fresh = self.tensor.grad, None

@@ -52,7 +52,7 @@ def split_backward(gpu, layer, inputs, finish):
     main, side = streams(gpu, 2)
     for _ in range(2):
         with main:
-            store.put(late_copy(gpu, inputs[0]), inputs[1], *layer)
+            store.put(late_copy(gpu, inputs[0]), inputs[1], *layer, copy=False)
             if finish == "pop":
                 store.flush()
         with side:
@@ -117,7 +117,7 @@ def test_a_new_rate_reaches_a_step_on_another_stream(gpu, layer):
 
 def test_inputs_used_on_another_stream_are_released_once_it_is_done(gpu, layer, inputs):
     store, x = ca.WeightGradStore(), inputs[0].copy()
-    store.put(x, inputs[1], *layer)
+    store.put(x, inputs[1], *layer, copy=False)
     held = weakref.ref(x)
     del x
     (side,) = streams(gpu, 1)

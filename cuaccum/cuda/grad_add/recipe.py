@@ -9,6 +9,7 @@ import numpy as np
 from cuaccum.arrays import round_up
 from cuaccum.backend import Launch, Stream
 from cuaccum.cuda.device import Gpu
+from cuaccum.signals import SignalsHeld
 
 MAP_WORDS = 16
 _ALIGNMENT = 256
@@ -102,5 +103,8 @@ class Recipe:
         if self._workspace_bytes:
             _workspace, start = self.gpu.scratch(self._workspace_bytes)
             numbers = (*numbers, start)
-        for step in self.steps:
-            step(stream, numbers)
+        if len(self.steps) == 1:
+            return self.steps[0](stream, numbers)
+        with SignalsHeld():
+            for step in self.steps:
+                step(stream, numbers)
