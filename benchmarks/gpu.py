@@ -13,14 +13,15 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import gpu_products, gpu_report, gpu_steps
+from benchmarks import gpu_launch, gpu_products, gpu_report, gpu_steps
 from benchmarks.gpu_report import BASELINES, COPY, DEFAULT, GRAD_ADD, Row
 from benchmarks.harness import processor
 from cuaccum.cli import devices, info
 from cuaccum.cli.options import Refusal, seconds
+from cuaccum.cli.table import microseconds
 from cuaccum.testing.isolation import isolated
 
-WORKS = GRAD_ADD, "Lamb", "AdamW", COPY
+WORKS = GRAD_ADD, "Lamb", "AdamW", COPY, "launch"
 _SECONDS_TO_START = 1
 
 
@@ -47,6 +48,7 @@ def contestants():
         Contestant(GRAD_ADD, BASELINES[1], partial(gpu_products.in_torch, "addmm")),
         *map(pinned, ("wgmma", "mma", "cublas")),
         Contestant("AdamW", DEFAULT, partial(gpu_steps.ours, "AdamW")),
+        Contestant("launch", "a kernel that does nothing", gpu_launch.cost),
         Contestant(GRAD_ADD, "torch, unfused", partial(gpu_products.in_torch, "unfused")),
         Contestant("AdamW", "torch, fused", partial(gpu_steps.in_torch, "AdamW")),
         Contestant("Lamb", "timm", partial(gpu_steps.in_torch, "Lamb")),
@@ -114,6 +116,7 @@ def main(arguments=None):
     models = gpu_steps.TOY_MODELS if options.toy else gpu_steps.MODELS
     copies = {"device to device": gpu_steps.copy_bytes(gpu)}
     cases = {GRAD_ADD: shapes, "Lamb": models, "AdamW": models, COPY: copies}
+    cases["launch"] = gpu_launch.ARGUMENT_BYTES
     works = {*(options.works or WORKS), *([COPY] if "Lamb" in options.works else [])}
     versions = info.versions("optax", "timm")
     machine = {"gpu": info.describe(gpu), "host": processor(), "versions": versions}
@@ -124,7 +127,9 @@ def main(arguments=None):
         label, started = f"{contestant.work}: {contestant.name}", time.monotonic()
         limit = min(contestant.share * options.limit, deadline - started)
         new, output = compete(contestant, cases[contestant.work], rounds, limit)
-        print(f"{label}: {new[-1].status}, {time.monotonic() - started:.0f} s", flush=True)
+        print(f"{label}: {new[-1].status}, {time.monotonic() - started:.0f} s")
+        for row in (row for row in new if row.status == "ok"):
+            print(f"  {row.case}: {microseconds(row.device or row.eager)} µs", flush=True)
         rows += new
         outputs |= {label: output} if output else {}
         goals = gpu_report.goals(rows, shapes)

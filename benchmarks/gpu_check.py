@@ -1,6 +1,7 @@
 """All that only a GPU can tell, in under 8 minutes: make gpu-check
 
 Each part has a time limit and a log of its own, and one that fails does not stop the others.
+The most telling come first, and those that the time does not reach count as failed.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 SANITIZED_TO_THE_END = "All the checks ran."
 SECONDS_TO_STOP = 2  # after its limit, for a part to print what it has
+SECONDS_IN_ALL = 470
 _TAIL_LINES = 150
 
 
@@ -56,18 +58,27 @@ def stages(folder, jobs):
     if jobs > 1 and importlib.util.find_spec("xdist"):
         # By file, so that the tests that take most of the card's memory mostly run in turn.
         pytest += ["-n", str(jobs), "--dist", "loadfile"]
-    benchmark = python("benchmarks.gpu", "--limit", 170, "--json", folder / "benchmark.json")
-    if jobs > 1:
-        sanitizers = [[_sanitizer("memcheck", 60), _sanitizer("racecheck", 60)]]
-    else:
-        sanitizers = [[_sanitizer("memcheck", 30)], [_sanitizer("racecheck", 30)]]
+    benchmark = python("benchmarks.gpu", "--limit", 140, "--json", folder / "benchmark.json")
+    sanitizers = [_sanitizer("memcheck", 60), _sanitizer("racecheck", 60)]
     return [
         [Part("info", python("cuaccum", "info", "--require-gpu"), 25)],
         [Part("check", python("cuaccum", "check", "--jobs", jobs, "--limit", 50), 70)],
+        [Part("training", python("benchmarks.gpu_training"), 90)],
         [Part("tests", pytest, 125)],
-        *sanitizers,
-        [Part("benchmark", benchmark, 180)],
+        [Part("benchmark", benchmark, 150)],
+        [Part("host", python("benchmarks.host", "--device", "cuda", "--rounds", 5), 50)],
+        *([sanitizers] if jobs > 1 else [[part] for part in sanitizers]),
     ]
+
+
+def chosen(all_stages, names):
+    """The first stage always runs, and with no names all do."""
+    first, *rest = all_stages
+    known = [part.name for stage in all_stages for part in stage]
+    if unknown := set(names) - set(known):
+        raise ValueError(f"there is no part {min(unknown)!r}: choose from {', '.join(known)}")
+    kept = ([part for part in stage if part.name in (names or known)] for stage in rest)
+    return [first, *filter(None, kept)]
 
 
 def _stop(process):
@@ -125,48 +136,62 @@ def run_stage(parts, folder):
     return results
 
 
-def run(all_stages, folder):
-    logs = [f"{part.name}.txt" for stage in all_stages for part in stage]
-    for stale in *logs, "benchmark.json", "summary.txt":
-        (folder / stale).unlink(missing_ok=True)
+def _summarize(results, folder, *endings):
+    lines = [f"{r.name:<10} {r.status:<8} {r.seconds:4.0f} s  {r.note}".rstrip() for r in results]
+    summary = "\n".join([*lines, *endings]) + "\n"
+    (folder / "summary.txt").write_text(summary)
+    return summary
+
+
+def run(all_stages, folder, seconds=SECONDS_IN_ALL):
+    deadline = time.monotonic() + seconds
+    for name in "summary", *(part.name for stage in all_stages for part in stage):
+        for suffix in ".txt", ".json":
+            (folder / f"{name}{suffix}").unlink(missing_ok=True)
 
     first, *rest = all_stages
     results = run_stage(first, folder)
     found_gpu = results[0].status == "ok"
     for stage in rest if found_gpu else []:
-        results += run_stage(stage, folder)
+        _summarize(results, folder, "gpu-check has not ended.")
+        if (left := int(deadline - time.monotonic())) > 0:
+            results += run_stage([p._replace(limit=min(p.limit, left)) for p in stage], folder)
+        else:
+            results += [Result(part.name, "FAILED", 0, "no time was left") for part in stage]
     passed = all(result.status != "FAILED" for result in results)
 
-    lines = [f"{r.name:<10} {r.status:<8} {r.seconds:4.0f} s  {r.note}".rstrip() for r in results]
+    endings = [f"gpu-check {'passed' if passed else 'FAILED'}. The logs are in {folder}"]
     if not found_gpu:
-        lines.append(f"Nothing was checked: {sys.executable} can use no GPU. info.txt says why.")
-    lines.append(f"gpu-check {'passed' if passed else 'FAILED'}. The logs are in {folder}")
-    summary = "\n".join(lines) + "\n"
-    (folder / "summary.txt").write_text(summary)
-    print(summary, end="")
+        endings[:0] = [f"Nothing was checked: {sys.executable} can use no GPU. info.txt says why."]
+    print(_summarize(results, folder, *endings), end="")
     return 0 if passed else 1
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("folder", type=Path, help="for the logs and benchmark.json")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="run only these (default: all)")
     parser.add_argument(
         "--jobs",
         type=int,
         default=min(8, os.cpu_count() or 1),
         help="processes on the GPU at once, except while timing (default: up to 8)",
     )
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if options.jobs < 1:
         parser.error(f"--jobs must be at least 1, not {options.jobs}")
     folder = options.folder.resolve()
+    try:
+        all_stages = chosen(stages(folder, options.jobs), options.parts)
+    except ValueError as error:
+        parser.error(str(error))
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(f"cannot make the folder for the logs: {error}")
     # As for Ctrl-C: the parts are in groups of their own, and must not outlive us.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    return run(stages(folder, options.jobs), folder)
+    return run(all_stages, folder)
 
 
 if __name__ == "__main__":

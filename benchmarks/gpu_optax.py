@@ -2,7 +2,7 @@
 
 import os
 
-from benchmarks.gpu_steps import MAX_NORM, OPTIONS, Stepper
+from benchmarks.gpu_problem import MAX_NORM, OPTIONS, Stepper
 
 
 def lamb(problem, platform="gpu"):

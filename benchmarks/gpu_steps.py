@@ -1,25 +1,19 @@
 """Clipped optimizer steps on a GPU, with bf16 weights and fp32 masters, and a plain copy."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 import cuaccum as ca
+from benchmarks.gpu_problem import MAX_NORM, OPTIONS, Problem, Stepper
 from benchmarks.shapes import bert_shapes
-from cuaccum.arrays import BFLOAT16, FLOAT32, FLOAT64
 from cuaccum.backend import to_device
 from cuaccum.cli.devices import require_gpu
-from cuaccum.testing.check_tensors import RULES
 from cuaccum.testing.compare import expect
-from cuaccum.testing.equations import Reference
 from cuaccum.testing.timing import Timer, Times, l2_bytes
 
 MODELS = {"BERT-base": bert_shapes(), "BERT-large": bert_shapes(1024, 24)}
 TOY_MODELS = {"toy": [(96, 128), (96,), (40, 8)]}
-OPTIONS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.01}
-MAX_NORM = 1.0
 # What our step moves for each parameter. Both read the gradient for its norm (4), and then it, the
 # master, the moments and the weight (18), and write the last three (14). LAMB must know its
 # norms before it writes the master, so it reads that and the moments again (12).
@@ -27,45 +21,10 @@ BYTES = {"Lamb": 48, "AdamW": 36}
 
 _STEPS_IN_A_ROUND = 3
 _COPY_IN_L2S = 20
-_SAMPLES = 12
-
-
-class Stepper(NamedTuple):
-    step: Callable  # queues one step, from gradients that are in place
-    read: Callable  # tensor's index -> its master and its weight, on the host
-    wait: Callable | None = None  # for work on another stream
 
 
 def parameter_count(shapes):
     return sum(map(math.prod, shapes))
-
-
-class Problem:
-    """Host weights and gradients. They are windows on two arrays, which saves seconds."""
-
-    def __init__(self, shapes):
-        rng, size = np.random.default_rng(0), max(map(math.prod, shapes)) + len(shapes)
-        weights = (0.02 * rng.standard_normal(size, FLOAT32)).astype(BFLOAT16)
-        grads = 0.01 * rng.standard_normal(size, FLOAT32)
-        self.weights, self.grads = (
-            [values[i : i + math.prod(shape)].reshape(shape) for i, shape in enumerate(shapes)]
-            for values in (weights, grads)
-        )
-
-    def verify(self, rule, stepper):
-        """Take the first step, and compare a sample of the tensors with float64."""
-        stepper.step()
-        norm = math.sqrt(sum(np.square(grad).sum(dtype=FLOAT64) for grad in self.grads))
-        last = len(self.weights) - 1
-        for i in sorted({round(place) for place in np.linspace(1, last, _SAMPLES)}):
-            start = self.weights[i].astype(FLOAT64)
-            grad = min(1, MAX_NORM / norm) * self.grads[i].astype(FLOAT64)
-            reference = Reference(RULES[rule][0], [start], **OPTIONS)
-            reference.step([grad])
-            (want,) = reference.weights
-            master, weight = stepper.read(i)
-            expect(f"master {i}", master, want, 2e-3 * abs(want - start) + 3e-8)
-            expect(f"weight {i}", weight, master.astype(BFLOAT16))
 
 
 def our_stepper(gpu, rule, problem):

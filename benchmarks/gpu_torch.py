@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks.cpu_peers import timm_lamb_class
-from benchmarks.gpu_steps import MAX_NORM, OPTIONS, Stepper
+from benchmarks.gpu_problem import MAX_NORM, OPTIONS, Stepper
 
 
 def require_cuda():

@@ -7,9 +7,10 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
+
+from cuaccum.cli.info import versions
 
 TURN_SECONDS = 0.1
 SETTLE_SECONDS = 0.03  # for the last contestant's threads to stop spinning
@@ -69,8 +70,7 @@ def processor():
 def print_machine(*packages):
     load = f", load average {os.getloadavg()[0]:.1f}" if hasattr(os, "getloadavg") else ""
     print(f"{processor()}, {platform.system()}{load}")
-    versions = (f"{name} {metadata.version(name)}" for name in ("cuaccum", "numpy", *packages))
-    print(f"Python {platform.python_version()}, {', '.join(versions)}")
+    print(", ".join(map(" ".join, versions(*packages).items())))
     for name in "NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS":
         if name in os.environ:
             print(f"{name}={os.environ[name]}")

@@ -49,9 +49,11 @@ def test_all_of_ours_run_and_a_missing_peer_is_a_row(sim, no_peers, run):
     status, printed, results = run()
     assert status == 0, printed
     rows = [Row(**row) for row in results["rows"]]
-    assert len(rows) == 7 * 2 + 5 + 1
+    assert len(rows) == 7 * 2 + 5 + 1 + 3
     for row in rows:
-        if row.is_ours or row.contestant in ("cuBLAS gemmEx", "cudaMemcpyAsync"):
+        if row.work == "launch":
+            assert min(row.eager, row.device, row.graph) > 0
+        elif row.is_ours or row.contestant in ("cuBLAS gemmEx", "cudaMemcpyAsync"):
             assert row.status == "ok", row
             assert min(row.eager, row.device) > 0
             assert (row.graph is not None) == (row.is_ours and "cublas" not in row.contestant)

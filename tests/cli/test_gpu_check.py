@@ -20,10 +20,26 @@ def summary(folder):
     return {name: words[0] for name, words in rows_of((folder / "summary.txt").read_text()).items()}
 
 
-@pytest.mark.parametrize("jobs", [1, 8])
-def test_the_limits_sum_to_under_8_minutes(tmp_path, jobs):
-    limits = [max(part.limit for part in stage) for stage in gpu_check.stages(tmp_path, jobs)]
-    assert sum(limit + gpu_check.SECONDS_TO_STOP for limit in limits) < 8 * 60
+def test_the_deadline_cuts_one_part_short_and_fails_the_rest(tmp_path):
+    stages = [[part("info", "pass")], [part("hangs", "import signal; signal.pause()")]]
+    assert gpu_check.run([*stages, [part("late", "pass")]], tmp_path, seconds=2) == 1
+    assert [summary(tmp_path)[name] for name in ("hangs", "late")] == ["FAILED"] * 2
+    assert gpu_check.SECONDS_IN_ALL + gpu_check.SECONDS_TO_STOP < 8 * 60
+
+
+def test_each_result_is_written_before_the_next_part_starts(tmp_path):
+    reads = part("reads", f"print(open({str(tmp_path / 'summary.txt')!r}).read())")
+    gpu_check.run([[part("info", "pass")], [part("first", "pass")], [reads]], tmp_path)
+    assert rows_of((tmp_path / "reads.txt").read_text())["first"][0] == "ok"
+
+
+def test_parts_are_chosen_by_name(tmp_path):
+    stages = gpu_check.stages(tmp_path, 2)
+    assert gpu_check.chosen(stages, []) == stages
+    names = [[p.name for p in stage] for stage in gpu_check.chosen(stages, ["memcheck", "host"])]
+    assert names == [["info"], ["host"], ["memcheck"]]
+    with pytest.raises(ValueError, match="no part 'hots': choose from info, check"):
+        gpu_check.chosen(stages, ["hots"])
 
 
 def test_with_no_gpu_make_says_so_and_fails(tmp_path):
