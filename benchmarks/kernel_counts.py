@@ -76,6 +76,7 @@ def step_rows(sim):
     ):
         p = parameter(sim, np.ones(SHAPE), dtype)
         opt = rule([p], max_grad_norm=1, scaler=ca.LossScaler())
+        _ = opt.scaler.scale  # a step refuses a scale that was never read
         p.accumulate(on(sim, np.ones(SHAPE)))
         (segment,) = opt.shard.segments()
         arrays = [segment.grad, segment.master, *segment.states, *[p.data] * (dtype != FP32)]

@@ -71,6 +71,9 @@ class Backend(Hashable, Protocol):
 
     def zeros(self, shape: int | tuple[int, ...], dtype: Dtype) -> Array: ...
 
+    def mailbox(self, cells: int) -> Array:
+        """Host int64s, at zero, that kernels write by address and the host reads with no wait."""
+
     def upload(self, target: Array, host: Array) -> None:
         """Set a C-contiguous array to a host array of its size and dtype."""
 

@@ -19,23 +19,29 @@ class Rule(NamedTuple):
     states: tuple[str, ...]
     options: tuple[str, ...] = ()
     probe: Probe = Probe.NOTHING
+    optional: tuple[str, ...] = ()  # further options, which are off unless a group has them
+    squares: bool = True  # whether a state holds squared gradients
 
     def named(self, *values: Any) -> dict[str, Any]:
         return dict(zip(self.options, values, strict=True))
 
 
 _MOMENTS, _ADAM = ("moment1", "moment2"), ("lr", "betas", "eps", "weight_decay")
+_WITH_PEAK, _COUPLED = (*_MOMENTS, "max_moment2"), ("maximize", "decoupled_weight_decay")
+_SGD = ("lr", "momentum", "nesterov", "weight_decay")
 _TRUST = ("always_adapt", "trust_clip", "use_master_param_norm")
 _LARS = ("lr", "momentum", "lars_coeff", "weight_decay", "eps")
 RULES = {
     rule.name: rule
     for rule in (
         Rule("Lamb", _MOMENTS, (*_ADAM, *_TRUST), Probe.DESCENT),
-        Rule("AdamW", _MOMENTS, _ADAM),
-        Rule("Adam", _MOMENTS, _ADAM),
-        Rule("Adamax", ("moment1", "infinity_norm"), _ADAM),
-        Rule("SGD", ("velocity",), ("lr", "momentum", "nesterov", "weight_decay")),
-        Rule("Lars", ("velocity",), _LARS, Probe.GRADIENT),
+        Rule("AdamW", _MOMENTS, _ADAM, optional=("maximize",)),
+        Rule("Adam", _MOMENTS, _ADAM, optional=_COUPLED),
+        Rule("AmsgradW", _WITH_PEAK, _ADAM, optional=("maximize", "amsgrad")),
+        Rule("Amsgrad", _WITH_PEAK, _ADAM, optional=(*_COUPLED, "amsgrad")),
+        Rule("Adamax", ("moment1", "infinity_norm"), _ADAM, optional=("maximize",), squares=False),
+        Rule("SGD", ("velocity",), _SGD, optional=("maximize", "dampening"), squares=False),
+        Rule("Lars", ("velocity",), _LARS, Probe.GRADIENT, squares=False),
         Rule("DecayedAdagrad", ("mean_square",), ("lr", "decay", "eps")),
     )
 }

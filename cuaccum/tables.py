@@ -89,6 +89,8 @@ SEGMENT = np.dtype(
         ("tensor", "i4"),
         ("grad_dtype", "i4"),
         ("weight_dtype", "i4"),
+        ("state3", "u8"),  # last, as few rules read it
+        ("padding", "u8"),
     ],
     align=True,
 )
@@ -101,7 +103,7 @@ class Segment(NamedTuple):
     grad: Array
     weight: Array
     master: Array  # the fp32 value: `weight` itself where that is fp32
-    states: Sequence[Array]  # up to two, fp32
+    states: Sequence[Array]  # up to three, fp32
 
 
 def segment_table(segments: Iterable[Segment]) -> Table:
@@ -117,6 +119,8 @@ def segment_table(segments: Iterable[Segment]) -> Table:
             segment.tensor,
             DTYPE_CODES[segment.grad.dtype],
             DTYPE_CODES[segment.weight.dtype],
+            address(segment.states[2]) if len(segment.states) > 2 else 0,
+            0,
         )
         for segment in segments
         if segment.weight.size
@@ -152,6 +156,10 @@ HYPERPARAMETERS = (
     "always_adapt",
     "trust_clip",
     "use_master_param_norm",
+    "decoupled_decay",
+    "dampening",
+    "maximize",
+    "amsgrad",
 )
 
 # What `decide` works out for each tensor, and the rules see as `h`.
@@ -164,6 +172,7 @@ COEFFICIENTS = np.dtype(
             "one_minus_beta2",
             "correction1",  # 1 / (1 - beta1^t)
             "correction2",
+            "inflow",  # the share of a gradient that a velocity takes in
             "grad_factor1",  # two factors, since their product may be too small for fp32
             "grad_factor2",
             "active",
@@ -181,6 +190,10 @@ USED_FLAGS = USED_COUNT + 1
 MAX_TENSORS = 1 << 17  # a CUDA launch takes the flags by value, one bit each
 
 DISAGREED = -1  # in an outcome, in place of `updated`
+
+# The int64 cells of a mailbox: steps in a row that were skipped though no loss scale could fall,
+# and steps in which the ranks disagreed.
+SKIPS, DISAGREEMENTS = range(2)
 
 DECISION = np.dtype(
     [
@@ -200,6 +213,8 @@ DECISION = np.dtype(
         ("share", "f8"),  # of the squared gradients that this rank counts: 1 / replicas
         ("checksum", "i8"),  # 32 bits of what ranks must have alike; the factor's are mixed in
         ("checksum_weight", "f8"),  # the weights of all ranks sum to 0
+        ("largest_norm", "f8"),  # after clipping; above it the gradients count as not finite
+        ("mailbox", "u8"),  # 0, or the address of SKIPS and DISAGREEMENTS
     ],
     align=True,
 )

@@ -18,6 +18,16 @@ X, DY = np.array([[1.0, 2], [3, 4]]), np.array([[1.0, 0], [1, 1]])
 G, DB = np.array([[4.0, 3], [6, 4]]), np.array([2.0, 1])
 
 
+class Prescaled(ca.LossScaler):
+    """For tests that hand over gradients as if scaled, with no loss to multiply."""
+
+    __slots__ = ()
+
+    def attach(self, backend):
+        super().attach(backend)
+        _ = self.scale
+
+
 def golden(name):
     """(tensors, metadata), with the metadata's JSON decoded."""
     with safe_open(GOLDEN / f"{name}.safetensors", "np") as file:

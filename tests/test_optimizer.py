@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuaccum as ca
-from tests.support import BF16, FP16, assert_close, assert_equal, give, on, parameter
+from tests.support import BF16, FP16, Prescaled, assert_close, assert_equal, give, on, parameter
 
 
 def adamw(params, **options):
@@ -114,7 +114,7 @@ def test_unchecked_steps_take_no_norm(device):
 
 
 def test_a_step_with_no_gradient_changes_nothing(device):
-    opt = adamw([parameter(device, [1])], scaler=ca.LossScaler(2, growth_interval=1))
+    opt = adamw([parameter(device, [1])], scaler=Prescaled(2, growth_interval=1))
     result = opt.step()
     assert (result.updated, result.found_inf, opt.step_count) == (False, False, 0)
     assert float(opt.scaler.scale) == 2
@@ -211,7 +211,7 @@ def test_rates_can_change_for_all_groups_or_one(device):
         ({"accumulation_steps": 0}, ValueError, "accumulation_steps must be at least 1"),
         ({"accumulation_steps": 2.0}, TypeError, "accumulation_steps must be an integer"),
         ({"scaler": 1024}, TypeError, "scaler must be a LossScaler"),
-        ({"scaler": ca.LossScaler(), "skip_nonfinite": False}, ValueError, "skip_nonfinite"),
+        ({"scaler": Prescaled(), "skip_nonfinite": False}, ValueError, "skip_nonfinite"),
         ({"comm": "world"}, TypeError, "comm must be a communicator"),
         ({"momentum": 0.9}, TypeError, "momentum"),
     ],

@@ -10,6 +10,7 @@ from tests.support import (
     BF16,
     FLOATS,
     GOLDEN,
+    Prescaled,
     assert_close,
     assert_equal,
     dense_variant,
@@ -52,7 +53,7 @@ def test_matches_float64_on_any_shape_dtype_and_alignment(device, rule, equation
     ]
     params = [ca.Parameter(dense_variant(device, rng, w)) for w in weights]
     limit = [None, 30.0][seed]
-    opt = rule(params, **options, max_grad_norm=limit, scaler=ca.LossScaler(64) if seed else None)
+    opt = rule(params, **options, max_grad_norm=limit, scaler=Prescaled(64) if seed else None)
     expected = Reference(equations, weights, limit, **options)
 
     for step in range(4):

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 import cuaccum as ca
-from tests.support import FP16, assert_close, assert_equal, give, golden, on, parameter
+from tests.support import FP16, Prescaled, assert_close, assert_equal, give, golden, on, parameter
 
 
 @pytest.mark.parametrize("name", ["loss_scale_paddle", "loss_scale_torch"])
 def test_follows_other_libraries(device, name):
     data, about = golden(name)
-    p, scaler = parameter(device, [1]), ca.LossScaler(**about["hyper"])
+    p, scaler = parameter(device, [1]), Prescaled(**about["hyper"])
     opt = ca.SGD([p], scaler=scaler)
     for found_inf, scale in zip(data["found_inf"], data["scale"], strict=True):
         give(device, [p], [[np.inf if found_inf else 1]])
@@ -19,14 +19,14 @@ def test_follows_other_libraries(device, name):
 
 def test_gradients_are_unscaled_exactly_once(device):
     p = parameter(device, [0, 0], FP16)
-    opt = ca.AdamW([p], max_grad_norm=1, scaler=ca.LossScaler(128, growth_interval=1))
+    opt = ca.AdamW([p], max_grad_norm=1, scaler=Prescaled(128, growth_interval=1))
     give(device, [p], [[128 * 3, 128 * 4]])
     assert opt.step().grad_norm == 5
     assert_close(device, opt.shard.segments()[0].states[0], [0.06, 0.08])
 
 
 def test_the_largest_scale_stays_finite_and_still_trains(device):
-    p, scaler = parameter(device, [1]), ca.LossScaler(2.0**127, growth_interval=1)
+    p, scaler = parameter(device, [1]), Prescaled(2.0**127, growth_interval=1)
     opt = ca.SGD([p], lr=1, scaler=scaler)
     give(device, [p], [[2.0**125]])
     assert opt.step().grad_norm == 0.25
@@ -36,8 +36,8 @@ def test_the_largest_scale_stays_finite_and_still_trains(device):
 
 @pytest.mark.parametrize(("min_scale", "steps", "floor"), [(1, 2000, 1), (0, 200, 2.0**-126)])
 def test_the_scale_stops_at_its_floor(device, min_scale, steps, floor):
-    p, scaler = parameter(device, [1], FP16), ca.LossScaler(min_scale=min_scale)
-    opt, nan = ca.AdamW([p], scaler=scaler), on(device, [np.nan])
+    p, scaler = parameter(device, [1], FP16), Prescaled(min_scale=min_scale)
+    opt, nan = ca.AdamW([p], scaler=scaler, max_skips=None), on(device, [np.nan])
     for _ in range(steps):
         p.accumulate(nan)
         opt.step()
@@ -47,7 +47,7 @@ def test_the_scale_stops_at_its_floor(device, min_scale, steps, floor):
 
 
 def test_the_scale_counts_windows_not_calls(device):
-    p, scaler = parameter(device, [1]), ca.LossScaler(4, growth_interval=1)
+    p, scaler = parameter(device, [1]), Prescaled(4, growth_interval=1)
     opt, scales = ca.SGD([p], scaler=scaler, accumulation_steps=2), []
     for _ in range(4):
         give(device, [p], [[1]])
@@ -57,7 +57,7 @@ def test_the_scale_counts_windows_not_calls(device):
 
 
 def test_a_scaler_belongs_to_one_optimizer(device):
-    scaler = ca.LossScaler()
+    scaler = Prescaled()
     ca.SGD([parameter(device, [1])], scaler=scaler)
     with pytest.raises(ValueError, match="belongs to another optimizer"):
         ca.SGD([parameter(device, [1])], scaler=scaler)
@@ -79,4 +79,4 @@ def test_a_scaler_belongs_to_one_optimizer(device):
 )
 def test_bad_settings(name, value):
     with pytest.raises(ValueError, match=f"{name} must be"):
-        ca.LossScaler(**{name: value})
+        Prescaled(**{name: value})

@@ -8,6 +8,7 @@ from ml_dtypes import bfloat16
 import cuaccum as ca
 from tests.checkpoint.runs import RULES, TENSORS, Run, bits
 from tests.checkpoint.threads import on_ranks
+from tests.support import Prescaled
 
 
 def map_arrays(function, tree):
@@ -106,7 +107,7 @@ def test_named_parameters_and_groups_may_come_in_another_order():
     first.opt.param_groups[1]["lr"] = 0.5
     assert resumed(first, second).snapshot() == first.snapshot()
 
-    second.opt = ca.AdamW(second.opt.param_groups[::-1], scaler=ca.LossScaler())
+    second.opt = ca.AdamW(second.opt.param_groups[::-1], scaler=Prescaled())
     assert [group["lr"] for group in resumed(first, second).opt.param_groups] == [0.5, 0.01 * 0.9]
 
 
@@ -224,7 +225,7 @@ def test_bad_state_is_refused_with_nothing_changed(path, value, message):
 
 
 def test_smallest_scale_round_trips():
-    scaler = ca.LossScaler(2.0**-126, min_scale=0)
+    scaler = Prescaled(2.0**-126, min_scale=0)
     opt = ca.SGD([ca.Parameter(np.ones(2, np.float16))], scaler=scaler)
     state = opt.state_dict()
     scaler.scale[...] = 1

@@ -51,6 +51,9 @@ class CpuBackend:
         memory = np.zeros(size + _ALIGNMENT, np.uint8)
         return memory[-address(memory) % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
+    def mailbox(self, cells: int) -> Array:
+        return np.zeros(cells, np.int64)
+
     def upload(self, target: Array, host: Array) -> None:
         target[...] = host.reshape(target.shape)
 

@@ -43,7 +43,16 @@ class Adam(Equations):
         return h.beta1 * m + h.one_minus_beta1 * g, h.beta2 * v + h.one_minus_beta2 * g * g
 
     def descent(self, h: Any, rate: float, g: Lanes, p: Lanes, m: Lanes, v: Lanes) -> Lanes:
-        return rate * (m * h.correction1 / (sqrt(v * h.correction2) + h.eps))
+        direction = m * h.correction1 / (sqrt(v * h.correction2) + h.eps)
+        return rate * (direction + h.decoupled_decay * p)
+
+
+class Amsgrad(Adam):
+    """With a third state, `descent` is given the largest v so far."""
+
+
+class AmsgradW(AdamW):
+    """Likewise."""
 
 
 class Adamax(Equations):
@@ -57,7 +66,7 @@ class Adamax(Equations):
 
 class SGD(Equations):  # beta1 is the momentum
     def advance(self, h: Any, rate: float, g: Lanes, p: Lanes, m: Lanes, v: Lanes) -> Any:
-        return h.beta1 * m + (g + h.weight_decay * p), v
+        return h.beta1 * m + h.inflow * (g + h.weight_decay * p), v
 
     def descent(self, h: Any, rate: float, g: Lanes, p: Lanes, m: Lanes, v: Lanes) -> Lanes:
         return rate * (g + h.weight_decay * p + h.beta1 * m if h.nesterov else m)

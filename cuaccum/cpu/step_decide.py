@@ -12,8 +12,10 @@ from cuaccum.tables import (
     CHECKSUM,
     COEFFICIENTS,
     DISAGREED,
+    DISAGREEMENTS,
     HYPERPARAMETERS,
     PARTIAL_SUMS,
+    SKIPS,
     USED_COUNT,
     USED_FLAGS,
     Table,
@@ -37,6 +39,18 @@ def _update_scale(decision: Any, found_inf: bool) -> None:
             scale[0] = grown
         clean = 0
     streaks[0], streaks[1] = clean, overflowed
+
+
+@inlined
+def _post(decision: Any, agreed: bool, updated: bool, any_used: bool) -> None:
+    mailbox, scale = pointer_to(decision.mailbox, np.int64), pointer_to(decision.scale, np.float32)
+    stuck = decision.scale == 0 or scale[0] <= np.float32(decision.min_scale)
+    if not agreed:
+        mailbox[DISAGREEMENTS] += 1
+    elif updated:
+        mailbox[SKIPS] = 0
+    elif any_used and (stuck or decision.backoff_factor == 1):
+        mailbox[SKIPS] += 1
 
 
 @inlined
@@ -82,7 +96,9 @@ def decide(
 
     agreed = totals[CHECKSUM] == 0
     any_used = agreed and totals[USED_COUNT] > 0
-    found_inf = any_used and not math.isfinite(np.float32(norm))
+    found_inf = any_used and not (
+        math.isfinite(np.float32(norm)) and norm * clip <= decision.largest_norm
+    )
     updated = any_used and not (found_inf and decision.skip_nonfinite != 0)
     factor *= clip
     split = 2.0**-64 if abs(factor) < 2.0**-100 else 1.0
@@ -101,11 +117,14 @@ def decide(
         h.one_minus_beta2 = 1.0 - group[_BETA2]
         h.correction1 = 1.0 / (1.0 - group[_BETA1] ** counts[1 + tensor])
         h.correction2 = 1.0 / (1.0 - group[_BETA2] ** counts[1 + tensor])
-        h.grad_factor1, h.grad_factor2 = split, factor / split
+        h.inflow = 1.0 if counts[1 + tensor] == 1 or group[_BETA1] == 0 else 1.0 - h.dampening
+        h.grad_factor1, h.grad_factor2 = -split if h.maximize else split, factor / split
 
     counts[0] += updated
     outcome = pointer_to(decision.outcome, np.float64)
     outcome[0] = updated if agreed else DISAGREED
     outcome[1], outcome[2] = found_inf, np.float32(norm)
+    if decision.mailbox:
+        _post(decision, agreed, updated, any_used)
     if decision.scale and any_used:
         _update_scale(decision, found_inf)

@@ -13,6 +13,7 @@ from cuaccum.cpu.lanes import (
     Lanes,
     add_squares,
     any_bit_differs,
+    maximum,
     no_sums,
     repeat,
     total,
@@ -45,6 +46,7 @@ class _Addresses(NamedTuple):
     weight: Any
     state1: Any
     state2: Any
+    state3: Any
     grad_dtype: int
     weight_dtype: int
 
@@ -52,8 +54,8 @@ class _Addresses(NamedTuple):
 @inlined
 def _addresses(s: Any) -> _Addresses:
     grad, master, weight = np.int64(s.grad), np.int64(s.master), np.int64(s.weight)
-    state1, state2 = np.int64(s.state1), np.int64(s.state2)
-    return _Addresses(grad, master, weight, state1, state2, s.grad_dtype, s.weight_dtype)
+    state1, state2, state3 = np.int64(s.state1), np.int64(s.state2), np.int64(s.state3)
+    return _Addresses(grad, master, weight, state1, state2, state3, s.grad_dtype, s.weight_dtype)
 
 
 @inlined
@@ -131,6 +133,10 @@ def _update(carry: int, i: int, n: int, args: Any) -> int:
         g = _load_grad(h, at, i, n)
         m, v = rules.advance(rule, h, rate, g, p, m, v)
         _store_states(rule, at, i, n, m, v)
+    if state_count(rule) > 2 and h.amsgrad:
+        look_ahead(at.state3, FLOAT32, i, True)
+        v = maximum(load_fp32(at.state3 + 4 * i, n), v)
+        store_fp32(at.state3 + 4 * i, n, v)
     p = p - rules.descent(rule, h, rate, g, p, m, v)
     store_fp32(at.master + 4 * i, n, p)
     if at.weight_dtype != FLOAT32:

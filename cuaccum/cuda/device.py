@@ -45,6 +45,7 @@ class Gpu:
         self._in_flight: deque[tuple[Any, object]] = deque()
         self._in_flight_lock = threading.Lock()
         self._in_graphs: list[object] = []  # a graph may replay at any time, so kept for good
+        self._mailboxes: list[Array] = []
         self._torch_streams: dict[int, Any] = {}
         if torch:
             from cuaccum import torch_private
@@ -139,6 +140,14 @@ class Gpu:
         array = self.empty(shape, dtype)
         array.fill(0)
         return array
+
+    def mailbox(self, cells: int) -> Array:
+        from cupyx import empty_pinned  # pinned memory has one address on the host and the GPUs
+
+        # Never freed: a pool would hand it out again while kernels that write it are still queued.
+        self._mailboxes.append(mailbox := empty_pinned(cells, np.int64))
+        mailbox[...] = 0
+        return mailbox
 
     def upload(self, target: Any, host: Array) -> None:
         if self.capturing():

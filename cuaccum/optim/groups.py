@@ -1,7 +1,7 @@
 """Parameter groups: their options, checked and turned into rows for the device."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from cuaccum.arguments import flag, lists, number
 from cuaccum.arrays import FLOAT64, Array
 from cuaccum.backend import Backend, to_device
 from cuaccum.grads.parameter import Parameter
+from cuaccum.rules import RULES, Rule
 from cuaccum.tables import HYPERPARAMETERS
 
 Group = dict[str, Any]
@@ -24,7 +25,13 @@ _NUMBERS = {
     "lars_coeff": ("lars_coeff", "(0, inf)"),
     "momentum": ("beta1", "[0, 1)"),
     "decay": ("beta2", "[0, 1)"),
+    "dampening": ("dampening", "(-inf, inf)"),
 }
+# A group may hold anything for its owner, but not what would seem to change the update.
+_NOT_OF_EVERY_GROUP = frozenset(
+    {"max_grad_norm", "accumulation_steps", "skip_nonfinite", "max_skips", "differentiable"}
+    | {name for rule in RULES.values() for name in rule.optional}
+)
 
 
 def hyperparameter_row(options: Mapping[str, Any]) -> list[float]:
@@ -39,17 +46,24 @@ def hyperparameter_row(options: Mapping[str, Any]) -> list[float]:
             row[column] = number(name, value, interval)
         else:
             row[name] = flag(name, value)
+    if row.pop("decoupled_weight_decay", False):
+        row["decoupled_decay"], row["weight_decay"] = row["weight_decay"], 0.0
     row["eps"] = max(row["eps"], _SMALLEST_EPS)
     return list(row.values())
 
 
-def hyperparameter_table(groups: Sequence[Group], names: Sequence[str]) -> Array:
-    return np.array(
-        [hyperparameter_row({name: g[name] for name in names}) for g in groups], FLOAT64
-    )
+def _options(group: Group, names: Iterable[str], rule: Rule) -> dict[str, Any]:
+    for key in _NOT_OF_EVERY_GROUP.intersection(group).difference(rule.optional):
+        if group[key]:
+            raise ValueError(
+                f"a parameter group sets {key}, but for {rule.name} it can set only "
+                f"{', '.join([*names, *rule.optional])}"
+            )
+    options = {name: group[name] for name in (*names, *filter(group.__contains__, rule.optional))}
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in options.items()}
 
 
-def make_groups(params: Any, defaults: Mapping[str, Any]) -> list[Group]:
+def make_groups(params: Any, defaults: Mapping[str, Any], rule: Rule) -> list[Group]:
     """From a list of Parameters or of dicts: groups with every option filled in and checked."""
     (items,) = lists(params=params)
     groups = []
@@ -58,7 +72,7 @@ def make_groups(params: Any, defaults: Mapping[str, Any]) -> list[Group]:
             raise TypeError(
                 f"a parameter group must be a dict with the key 'params', not {given!r:.80}"
             )
-        if unknown := sorted(given.keys() - defaults.keys() - {"params", "name"}):
+        if unknown := sorted(given.keys() - defaults.keys() - {"params", "name", *rule.optional}):
             raise ValueError(
                 f"a parameter group has the unknown option {unknown[0]!r}; "
                 f"it can set {', '.join(defaults)} and name"
@@ -72,7 +86,8 @@ def make_groups(params: Any, defaults: Mapping[str, Any]) -> list[Group]:
                     "wrap each array in cuaccum.Parameter"
                 )
         groups.append({**defaults, **given, "params": members})
-    hyperparameter_table([dict(defaults), *groups], list(defaults))
+    for group in dict(defaults), *groups:
+        hyperparameter_row(_options(group, defaults, rule))
     return groups
 
 
@@ -81,32 +96,34 @@ class Groups:
 
     table: Array
 
-    def __init__(self, defaults: Mapping[str, Any]) -> None:
-        self.defaults = dict(defaults)
+    def __init__(self, defaults: Mapping[str, Any], rule: Rule) -> None:
+        self.defaults, self._rule = dict(defaults), rule
         self.dicts: list[Group] = []
         self.of_tensor: list[int] = []
         self.checksum = 0
-        self._uploaded: list[list[Any]] = []
+        self._members: list[list[Parameter]] = []
+        self._uploaded: list[dict[str, Any]] = []
 
-    def _options(self) -> list[list[Any]]:
-        return [
-            [tuple(v) if isinstance(v := group[name], list) else v for name in self.defaults]
-            for group in self.dicts
-        ]
-
-    def extend(self, backend: Backend, groups: Sequence[Group]) -> None:
-        host = hyperparameter_table([*self.dicts, *groups], list(self.defaults))
-        self.table = to_device(backend, host)
+    def extend(self, groups: Sequence[Group]) -> None:
+        """The next `upload` makes a new table."""
         for group in groups:
             self.of_tensor += [len(self.dicts)] * len(group["params"])
             self.dicts.append(group)
-        self._uploaded, self.checksum = self._options(), zlib.crc32(host.tobytes())
+            self._members.append(list(group["params"]))
 
     def upload(self, backend: Backend) -> None:
         """If they have changed."""
-        if (options := self._options()) != self._uploaded:
-            if len(options) != len(self._uploaded):
-                raise RuntimeError("param_groups changed length: add a group with add_param_group")
-            host = hyperparameter_table(self.dicts, list(self.defaults))
-            backend.upload(self.table, host)
+        if len(self.dicts) != len(self._members):
+            raise RuntimeError("param_groups changed length: add a group with add_param_group")
+        if [group["params"] for group in self.dicts] != self._members:
+            raise RuntimeError(
+                "the parameters in param_groups were changed: add more with add_param_group"
+            )
+        options = [_options(group, self.defaults, self._rule) for group in self.dicts]
+        if options != self._uploaded:
+            host = np.array(list(map(hyperparameter_row, options)), FLOAT64)
+            if len(options) == len(self._uploaded):
+                backend.upload(self.table, host)
+            else:
+                self.table = to_device(backend, host)
             self._uploaded, self.checksum = options, zlib.crc32(host.tobytes())

@@ -1,12 +1,14 @@
 """What all the optimizers share."""
 
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar, NoReturn, TypedDict
 
 from cuaccum import arrays
 from cuaccum.arguments import Arguments, as_fp32, copied, count, expect_shape, flag, number
 from cuaccum.arrays import FLOAT32, FLOAT64, FLOATS, Array
+from cuaccum.backend import Backend, Scalar
 from cuaccum.dist.agreement import together
 from cuaccum.dist.communicator import Communicator, SingleRank
 from cuaccum.dist.topology import RankOptions, Topology, communicator, require_agreement
@@ -14,12 +16,14 @@ from cuaccum.grads.exchange import Dense, Local
 from cuaccum.grads.parameter import Parameter
 from cuaccum.optim import saved
 from cuaccum.optim.groups import Group, Groups, make_groups
+from cuaccum.optim.members import Members, facts_of
 from cuaccum.optim.result import OutcomeSlots, StepResult
 from cuaccum.optim.scaler import LossScaler
 from cuaccum.optim.state import MASTER, State
-from cuaccum.optim.step import Policy, Step, check_max_grad_norm, check_tensor_count, step_arrays
+from cuaccum.optim.step import Policy, Step, check_max_grad_norm, step_arrays
 from cuaccum.rules import Rule
-from cuaccum.tables import Span, span_table
+from cuaccum.signals import SignalsHeld
+from cuaccum.tables import SKIPS, Span, span_table
 
 
 class CommonOptions(TypedDict, total=False):
@@ -29,6 +33,7 @@ class CommonOptions(TypedDict, total=False):
     accumulation_steps: int
     scaler: LossScaler | None
     skip_nonfinite: bool
+    max_skips: int | None
     comm: Communicator | None
     shard_ranks: int | None
     average: bool
@@ -47,6 +52,8 @@ class Optimizer:
     - `max_grad_norm` clips the global norm. `scaler` is divided out and adjusted in each step.
     - With `accumulation_steps=k`, only every k-th call of `step` is one.
     - `skip_nonfinite=False` applies gradients unchecked, which saves a pass if nothing clips.
+    - After `max_skips` skipped steps in a row, `step` raises. Those in which a loss scale could
+      still fall do not count. None never stops.
     - `comm` joins data-parallel ranks, of which every `shard_ranks` (by default all) share one copy
       of the state. Gradients travel in `reduce_dtype`, through the shard groups first if
       `hierarchical`, and `average` divides their sum by `comm.size`. `clip_after_reduce=False`
@@ -65,6 +72,7 @@ class Optimizer:
         accumulation_steps: int = 1,
         scaler: LossScaler | None = None,
         skip_nonfinite: bool = True,
+        max_skips: int | None = 100,
         comm: Communicator | None = None,
         shard_ranks: int | None = None,
         average: bool = True,
@@ -75,33 +83,38 @@ class Optimizer:
     ) -> None:
         comm, model_comm = communicator("comm", comm), communicator("model_comm", model_comm)
         with together(comm, model_comm):
-            groups = make_groups(params, defaults)
-            members = _check_members([], groups)
+            groups = make_groups(params, defaults, self.rule)
+            self._members = Members()
+            backend = self._members.check(groups)
             self._policy = _policy(max_grad_norm, skip_nonfinite, scaler)
+            self.max_skips = max_skips
             window = count("accumulation_steps", accumulation_steps)
             shard_ranks = comm.size if shard_ranks is None else shard_ranks
             options = RankOptions(
                 shard_ranks, average, reduce_dtype, clip_after_reduce, hierarchical
             )
-            options.check(comm, model_comm, members.device)
-            backend = members.backend
+            options.check(comm, model_comm, backend.index)
 
         stepping = {
             "max_grad_norm": self._policy.max_grad_norm,
             "skip_nonfinite": self._policy.skip_nonfinite,
+            "max_skips": max_skips,
             "accumulation_steps": window,
-            "scaler": scaler and {"scale": float(scaler.scale), **scaler.settings},
+            "scaler": scaler and scaler.read(),
             "clip_after_reduce": options.clip_after_reduce,
         }
-        facts = {"the rule": self.rule.name, **vars(options), **_facts(groups, defaults)}
-        facts["the kind of device"] = "CPU" if members.device == arrays.CPU else "GPU"
+        facts = {"the rule": self.rule.name, **vars(options), **facts_of(groups, defaults)}
+        facts["the kind of device"] = "CPU" if backend.index == arrays.CPU else "GPU"
         require_agreement(comm, facts, model_comm, stepping)
 
-        with backend.activated():
+        with SignalsHeld(), backend.activated():
             topology = Topology(backend.index, comm, model_comm, options)
+            self._mailbox = backend.mailbox(2)
             self._exchange = Dense(backend, topology) if comm.size > 1 else Local()
             self._slots = OutcomeSlots(backend, batch=256)
-            self.shard = State(backend, self.rule, Groups(defaults), topology, scaler, window)
+            self.shard = State(
+                backend, self.rule, Groups(defaults, self.rule), topology, scaler, window
+            )
             self._adopt(groups)
             self._step, self._step_version = self._build_step(), self.shard.version
             if scaler:
@@ -116,9 +129,9 @@ class Optimizer:
         shard, comm = self.shard, self.shard.topology.comm
         shard.refuse_if_superseded()
         with together(comm):
-            groups = make_groups([group], self.defaults)
-            backend = _check_members(shard.parameters, groups).backend
-        require_agreement(comm, _facts(groups, self.defaults), SingleRank(), {})
+            groups = make_groups([group], self.defaults, self.rule)
+            backend = self._members.check(groups, shard.backend)
+        require_agreement(comm, facts_of(groups, self.defaults), SingleRank(), {})
         shard.backend = backend  # it follows torch from the first tensor on
         with shard.running():
             self._adopt(groups)
@@ -127,12 +140,13 @@ class Optimizer:
         new = [parameter for group in groups for parameter in group["params"]]
         self._exchange.broadcast({i: parameter.view.array for i, parameter in enumerate(new)})
         self.shard.extend(groups)
-        self._indexes = {parameter: i for i, parameter in enumerate(self.shard.parameters)}
+        self._members.add(groups)
         if self.shard.topology.comm.size > 1:
             arrays.mark_written(self.shard.torch_tensors)
 
     def _build_step(self) -> Step:
         shard, backend = self.shard, self.shard.backend
+        shard.groups.upload(backend)
         self._exchange.prepare(shard.sums.buckets)
         groups, gradients = shard.groups, {i: shard.sums.arrays[i] for i in shard.pieces}
         tables = step_arrays(
@@ -163,10 +177,38 @@ class Optimizer:
     @lr.setter
     def lr(self, value: float) -> None:
         rate = number("lr", value, "[0, inf)")
-        for group in self.param_groups:
-            group["lr"] = rate
-        with self.shard.running() as backend:
+        with self.shard.acting("set lr", collective=False), self.shard.running() as backend:
+            for group in self.param_groups:
+                group["lr"] = rate
             self.shard.groups.upload(backend)
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        """As at construction. A new value reaches the next step, but not a captured graph."""
+        return self._policy.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        self._policy = self._policy._replace(max_grad_norm=check_max_grad_norm(value))
+
+    @property
+    def max_skips(self) -> int | None:
+        """As at construction."""
+        return self._max_skips
+
+    @max_skips.setter
+    def max_skips(self, value: int | None) -> None:
+        self._max_skips = None if value is None else count("max_skips", value)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        refuse_assignment(type(self), self.rule, name)
+        super().__setattr__(name, value)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"{type(self).__name__} holds the addresses of its parameters, so it cannot be copied "
+            "or pickled: build another on copies of them, and give it this one's state_dict()"
+        )
 
     @property
     def scaler(self) -> LossScaler | None:
@@ -178,59 +220,95 @@ class Optimizer:
         """The number of applied updates. On a GPU, reading it waits for the device."""
         return int(self.shard.backend.download(self.shard.counts[:1])[0])
 
-    def step(self, grad_multiplier: Any = 1.0) -> StepResult:
+    def step(self, grad_multiplier: Any = 1.0, *, last: bool = False) -> StepResult:
         """Turn the gradient sums into an update of the weights, and use them up. Collective.
 
         In order: sum over ranks, multiply by `grad_multiplier` (a number or a device scalar, the
         same on every rank), unscale, clip, update, set the 16-bit weights, adjust the scaler. A
         gradient that is not finite skips the update. A parameter with no gradient is left alone.
+        `last=True` ends an accumulation window early.
         """
-        with self.shard.acting(
-            "step", collective=self.shard.sums.calls + 1 >= self.shard.sums.window
-        ):
-            return self._take_step(grad_multiplier)
-
-    def _take_step(self, grad_multiplier: Any) -> StepResult:
         shard, sums, call = self.shard, self.shard.sums, Arguments()
-        shard.refuse_if_superseded()
-        call.place("the optimizer", shard.backend.index, shard.backend.torch)
-        multiplier = call.scalar("grad_multiplier", grad_multiplier)
-        if sums.calls + 1 < sums.window:
-            sums.calls += 1
-            return StepResult()
-        shard.refuse_if_waiting("update")
-        shard.refuse_torn_sums()
+        with sums.lock, shard.acting("step", collective=(updates := self.ends_window(last))):
+            shard.refuse_if_superseded()
+            call.place("the optimizer", shard.backend.index, shard.backend.torch)
+            multiplier = call.scalar("grad_multiplier", grad_multiplier)
+            if not updates:
+                sums.calls += 1
+                return StepResult()
+            shard.refuse_if_waiting("update")
+            shard.refuse_torn_sums()
+            self._refuse_unscaled_loss()
+            with call.running() as backend:
+                result = self._update(backend, as_fp32(backend, multiplier))
+            self._step.report_disagreement(self._mailbox)
+            if self._max_skips and self._mailbox[SKIPS] >= self._max_skips:
+                self._mailbox[SKIPS] = 0
+                raise RuntimeError(
+                    f"max_skips={self._max_skips} steps in a row were skipped, as their gradients "
+                    "were not finite or too large to square: the model is not training"
+                )
+            return result
 
-        with call.running() as backend:
-            sums.join(backend)
-            shard.groups.upload(backend)
-            shard.place_thawed()
-            if self._step_version != shard.version:
-                backend.keep_until_done(self._step)  # it may be running on another stream
-                self._step, self._step_version = self._build_step(), shard.version
-            multiplier, checksum = as_fp32(backend, multiplier), shard.groups.checksum
-            result = self._step.run(sums.used(), multiplier, self._policy, checksum)
-            sums.consume(backend)
-        sums.steps += 1
-        arrays.mark_written(shard.torch_tensors)
-        self._step.report_disagreement(result)
-        return result
+    def ends_window(self, last: bool = False) -> bool:
+        """Whether the next `step(last=last)` is one that updates."""
+        return flag("last", last) or self.shard.sums.calls + 1 >= self.shard.sums.window
+
+    def _refuse_unscaled_loss(self) -> None:
+        scaler, shard = self.scaler, self.shard
+        # In a pipeline, only the stage that has the loss reads the scale.
+        if (
+            scaler
+            and not scaler.was_read
+            and shard.topology.stages == 1
+            and shard.sums.used().any()
+        ):
+            raise RuntimeError(
+                "this optimizer has a loss scaler, but its scale has never been read, so the loss "
+                "cannot have been scaled: multiply the loss by scaler.scale (in torch, by "
+                "opt.loss_scale), after building the optimizer"
+            )
+
+    def _update(self, backend: Backend, multiplier: Scalar) -> StepResult:
+        shard, sums = self.shard, self.shard.sums
+        sums.join(backend)
+        shard.groups.upload(backend)
+        shard.place_thawed()
+        if self._step_version != shard.version:
+            backend.keep_until_done(self._step)  # it may be running on another stream
+            self._step, self._step_version = self._build_step(), shard.version
+        policy = self._policy._replace(mailbox=self._mailbox)
+        checksum = zlib.crc32(repr(policy.max_grad_norm).encode(), shard.groups.checksum)
+        return self._step.run(sums.used(), multiplier, policy, checksum, self._updating)
+
+    @contextmanager
+    def _updating(self) -> Iterator[None]:
+        shard = self.shard
+        with shard.changing("step"):
+            yield
+            shard.sums.consume(shard.backend)
+            shard.sums.steps += 1
+            arrays.mark_written(shard.torch_tensors)
 
     def zero_grad(self) -> None:
-        """Drop the gradients without a step. Inside an accumulation window, do nothing."""
+        """Drop the gradients without a step. Inside an accumulation window, do nothing, unless
+        a gradient there was left half written: that ends the window.
+        """
         shard = self.shard
-        shard.refuse_if_superseded()
-        if not shard.sums.calls:
-            shard.refuse_if_waiting("zero_grad")
-            shard.sums.join(shard.backend)
-            shard.sums.consume(shard.backend)
+        with SignalsHeld(), shard.sums.lock:
+            shard.refuse_if_superseded()
+            shard.sums.refuse_reentry()
+            if not shard.sums.calls or shard.sums.torn:
+                shard.refuse_if_waiting("zero_grad")
+                shard.sums.join(shard.backend)
+                shard.sums.consume(shard.backend)
 
     def _index(self, parameter: Parameter) -> int:
         if not isinstance(parameter, Parameter):
             raise TypeError(f"parameter must be a Parameter, not {type(parameter).__name__}")
-        if parameter not in self._indexes:
+        if parameter not in self._members.indexes:
             raise ValueError(f"{parameter} is not in this optimizer")
-        return self._indexes[parameter]
+        return self._members.indexes[parameter]
 
     def master(self, parameter: Parameter) -> Array:
         """A copy of the parameter's whole fp32 value, on its device. Collective."""
@@ -246,7 +324,7 @@ class Optimizer:
         weight = call.join("parameter", parameter.view)
         value = call.read("value", value, (*FLOATS, FLOAT64))
         expect_shape("value", value, weight.shape, "like the parameter")
-        with call.running() as backend:
+        with shard.acting("set_master", collective=False), call.running() as backend:
             shard.sums.join(backend)
             master = arrays.flat(copied(backend, value, FLOAT32, like=weight))
             spans = [Span(weight, master)]
@@ -255,7 +333,7 @@ class Optimizer:
                 held = shard.held(tensor, MASTER)
                 spans.append(Span(shard.view(tensor, MASTER, held), master[held.start : held.stop]))
             backend.accumulate(span_table(spans))
-        arrays.mark_written([parameter.data] if parameter.view.owner == "torch" else [])
+            arrays.mark_written([parameter.data] if parameter.view.owner == "torch" else [])
 
     def state_dict(self) -> dict[str, Any]:
         """Options, counts, scaler, masters and states, as Python values and NumPy copies.
@@ -281,6 +359,15 @@ class Optimizer:
             yield self.shard
 
 
+def refuse_assignment(kind: type, rule: Rule, name: str) -> None:
+    """An attribute named like an option would seem to change it."""
+    if not hasattr(kind, name):
+        if name in rule.options or name in rule.optional:
+            raise AttributeError(f"{name} is an option of each group: set it in param_groups")
+        if name in CommonOptions.__annotations__:
+            raise AttributeError(f"{name} cannot be changed: build a new optimizer")
+
+
 def _policy(max_grad_norm: Any, skip_nonfinite: Any, scaler: Any) -> Policy:
     if not isinstance(scaler, LossScaler | None):
         raise TypeError(f"scaler must be a LossScaler or None, not {type(scaler).__name__}")
@@ -289,37 +376,3 @@ def _policy(max_grad_norm: Any, skip_nonfinite: Any, scaler: Any) -> Policy:
     if scaler and scaler.taken:
         raise ValueError("scaler belongs to another optimizer: give each its own LossScaler")
     return Policy(check_max_grad_norm(max_grad_norm), bool(skip_nonfinite), scaler)
-
-
-def _check_members(known: Sequence[Parameter], groups: Sequence[Group]) -> Arguments:
-    parameters = [*known, *(p for group in groups for p in group["params"])]
-    if not parameters:
-        raise ValueError("params is empty: an optimizer needs at least one Parameter")
-    check_tensor_count(len(parameters))
-    call = Arguments()
-    seen: dict[object, str] = {}
-    for i, parameter in enumerate(parameters):
-        label = f"parameter {i}" + (f" ({parameter.name!r})" if parameter.name else "")
-        if seen.setdefault(parameter, label) != label:
-            raise ValueError(f"{label} is repeated in params: list a tied weight once")
-        if parameter.name is not None and seen.setdefault(parameter.name, label) != label:
-            raise ValueError(f"{label} has the name of {seen[parameter.name]}; names must differ")
-        call.reserve(label, call.join(label, parameter.view))
-    call.refuse_overlaps()
-    return call
-
-
-def _facts(groups: Sequence[Group], options: Mapping[str, Any]) -> dict[str, object]:
-    """What data-parallel ranks must have alike."""
-    facts: dict[str, object] = {"the group sizes": [len(group["params"]) for group in groups]}
-    for i, group in enumerate(groups):
-        facts |= {f"{name} of group {i}": group[name] for name in options}
-    for i, p in enumerate(p for group in groups for p in group["params"]):
-        facts[f"parameter {i}"] = {
-            "name": p.name,
-            "shape": p.view.array.shape,
-            "dtype": p.view.array.dtype.name,
-            "axis order": arrays.axis_order(p.view.array),
-            "requires_grad": p.requires_grad,
-        }
-    return facts

@@ -9,6 +9,12 @@ from cuaccum.tables import DISAGREED
 
 Outcome = tuple[bool, bool, float | None]
 
+DISAGREEMENT = (
+    "a step changed nothing and dropped its gradients, because the ranks disagree on "
+    "grad_multiplier, the loss scale, max_grad_norm, a group's options such as lr, or which "
+    "parameters have been unfrozen"
+)
+
 
 class StepResult:
     """What a step did. On a GPU, the first read of a value waits for the device.
@@ -59,11 +65,7 @@ class OutcomeSlots:
         def read() -> Outcome:
             updated, found_inf, norm = backend.download(slot).tolist()
             if updated == DISAGREED:
-                raise RuntimeError(
-                    "the step changed nothing and dropped its gradients, because the ranks "
-                    "disagree on grad_multiplier, the loss scale, a group's options such as lr, "
-                    "or which parameters have been unfrozen"
-                )
+                raise RuntimeError(DISAGREEMENT)
             return bool(updated), bool(found_inf), norm if has_norm else None
 
         if backend.capturing():

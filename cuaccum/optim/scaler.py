@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from cuaccum.arguments import count, number
-from cuaccum.arrays import CPU, Array, address
-from cuaccum.backend import Backend, to_device
+from cuaccum.arrays import Array, address, view
+from cuaccum.backend import Backend, backend_for, to_device
 from cuaccum.tables import Table
 
 _SMALLEST_SCALE = float(np.finfo(np.float32).tiny)  # from zero, a scale could never grow again
@@ -20,6 +20,8 @@ class LossScaler:
     `backoff_factor` after `backoff_interval` overflows in a row. It stays finite, and at least
     `min_scale`.
     """
+
+    __slots__ = ("_scale", "_streaks", "settings", "taken", "was_read")  # so that no other is set
 
     def __init__(
         self,
@@ -41,25 +43,22 @@ class LossScaler:
             raise ValueError(f"init_scale must be at least min_scale={min_scale}, not {init_scale}")
         self._scale: Array = np.array(init_scale, np.float32)
         self._streaks: Array = np.zeros(2, np.int64)  # clean and overflowed steps in a row
-        self.taken = False
+        self.taken = self.was_read = False
 
     @property
     def scale(self) -> Array:
         """A 0-d fp32 array on its optimizer's device. Multiply the loss by it."""
+        self.was_read = True
         return self._scale
 
     def attach(self, backend: Backend) -> None:
         """For the optimizer that takes it: move to its device."""
+        device = view("scale", self._scale).device
+        if device != backend.index:
+            hosts = map(backend_for(device).download, (self._scale, self._streaks))
+            self._scale, self._streaks = [to_device(backend, host) for host in hosts]
+            self.was_read = False  # what was read before will not follow
         self.taken = True
-        if backend.index != CPU:
-            self._scale = to_device(backend, self._scale)
-            self._streaks = to_device(backend, self._streaks)
-
-    def detach(self, backend: Backend) -> None:
-        """Undo `attach`."""
-        self.taken = False
-        if not isinstance(self._scale, np.ndarray):
-            self._scale, self._streaks = map(backend.download, (self._scale, self._streaks))
 
     def describe(self, decision: Table) -> None:
         """Fill in its part of a step's decision."""
@@ -67,8 +66,9 @@ class LossScaler:
         for name, value in self.settings.items():
             decision[name] = value
 
-    def read(self, backend: Backend) -> dict[str, Any]:
+    def read(self, backend: Backend | None = None) -> dict[str, Any]:
         """Its saved form."""
+        backend = backend or backend_for(view("scale", self._scale).device)
         streaks = zip(STREAKS, backend.download(self._streaks).tolist(), strict=True)
         return {"scale": float(backend.download(self._scale)), **dict(streaks), **self.settings}
 

@@ -119,7 +119,7 @@ class State:
         counts[: 1 + first] = self.counts
         trained = {i: p.view.array for i, p in enumerate(new, first) if p.requires_grad}
         memory = self._allocate(trained)
-        self.groups.extend(self.backend, groups)
+        self.groups.extend(groups)
         self.counts = counts
         for parameter in new:
             parameter.index = self.sums.take(self.backend, parameter.sums, parameter.index)

@@ -1,23 +1,24 @@
 """The step, written once: one rank is the sharded step with a communicator of size 1."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cuaccum.arguments import number
-from cuaccum.arrays import CPU, FLOAT32, FLOAT64, Array, address
+from cuaccum.arrays import FLOAT32, FLOAT64, Array, address
 from cuaccum.backend import Backend, Measure, Scalar, to_device
 from cuaccum.dist.topology import Topology
 from cuaccum.grads.exchange import Local
-from cuaccum.optim.result import OutcomeSlots, StepResult
+from cuaccum.optim.result import DISAGREEMENT, OutcomeSlots, StepResult
 from cuaccum.optim.scaler import LossScaler
 from cuaccum.rules import Rule
 from cuaccum.tables import (
-    CHECKSUM,
     COEFFICIENTS,
     DECISION,
+    DISAGREEMENTS,
     MAX_TENSORS,
     USED_FLAGS,
     Segment,
@@ -30,6 +31,7 @@ from cuaccum.tables import (
 )
 
 _BYTES = np.dtype(np.uint8)
+_LARGEST_SQUARABLE = 2.0**63  # so that no second moment leaves fp32's range
 
 
 def check_tensor_count(tensors: int) -> None:
@@ -74,6 +76,11 @@ class Policy(NamedTuple):
     max_grad_norm: float | None
     skip_nonfinite: bool = True
     scaler: LossScaler | None = None
+    mailbox: Array | None = None
+
+    @property
+    def has_norm(self) -> bool:
+        return self.skip_nonfinite or self.max_grad_norm is not None
 
 
 class Step:
@@ -91,19 +98,34 @@ class Step:
     ) -> None:
         self._backend, self._topology, self._exchange = backend, topology, exchange
         self._arrays, self._slots = arrays, slots
+        self._largest_norm = _LARGEST_SQUARABLE if rule.squares else math.inf
         self._kernels = backend.step_kernels(rule, arrays)
         self._unconfirmed = topology.comm.size > 1 or topology.stages > 1
         self._own_clip = None
         if topology.comm.size > 1 and not topology.options.clip_after_reduce:
             self._own_clip = _OwnClip(backend, rule, arrays, gradients)
 
-    def run(self, used: Array, multiplier: Scalar, policy: Policy, checksum: int = 0) -> StepResult:
-        """`used` says which tensors have a gradient on this rank. `checksum` is of the options."""
-        topology, totals = self._topology, self._arrays.totals
-        has_norm = policy.skip_nonfinite or policy.max_grad_norm is not None
-        slot, result = self._slots.take(has_norm)
-        decision = _decision(multiplier, policy, slot)
+    def run(
+        self,
+        used: Array,
+        multiplier: Scalar,
+        policy: Policy,
+        checksum: int = 0,
+        changing: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> StepResult:
+        """`used` says which tensors have a gradient on this rank. `checksum` is of the options.
 
+        All that cannot be done again happens inside `changing`.
+        """
+        slot, result = self._slots.take(policy.has_norm)
+        decision = _decision(multiplier, policy, slot)
+        decision["largest_norm"] = self._largest_norm
+        with changing():
+            self._run(used, decision, policy, checksum)
+        return result
+
+    def _run(self, used: Array, decision: Table, policy: Policy, checksum: int) -> None:
+        topology, totals = self._topology, self._arrays.totals
         which = Measure.USED
         if topology.comm.size > 1:
             which = Measure.ALL
@@ -116,7 +138,7 @@ class Step:
             decision["checksum"] = checksum ^ self._exchange.checksum
             decision["checksum_weight"] = topology.checksum_weight
         for _ in self._exchange.rounds(used, totals):
-            self._kernels.measure(used, which if has_norm else Measure.NONE, decision)
+            self._kernels.measure(used, which if policy.has_norm else Measure.NONE, decision)
             topology.sum_totals(totals)
         topology.sum_over_model(totals)
         self._kernels.decide(decision)
@@ -124,19 +146,18 @@ class Step:
         self._exchange.gather()
         if self._backend.capturing():
             self._backend.keep_until_done((self._arrays, self._own_clip, self._exchange.narrow))
-        return result
 
-    def report_disagreement(self, result: StepResult) -> None:
-        """Raise now what reading the result would, where the host need not wait to look.
+    def report_disagreement(self, mailbox: Array) -> None:
+        """Raise for this step or, where the host must not wait to look, for an earlier one.
 
-        On GPUs it waits for the first step alone, lest a run that reads no result skip them all.
+        On GPUs it waits for the first step alone, which is the likeliest to fail.
         """
-        if self._backend.index == CPU:
-            if self._arrays.totals[CHECKSUM]:
-                _ = result.updated
-        elif self._unconfirmed and not self._backend.capturing():
-            _ = result.updated
-            self._unconfirmed = False
+        if self._unconfirmed and not self._backend.capturing():
+            self._backend.download(self._arrays.totals[:1])
+            self._unconfirmed = bool(mailbox[DISAGREEMENTS])
+        if mailbox[DISAGREEMENTS]:
+            mailbox[DISAGREEMENTS] = 0
+            raise RuntimeError(DISAGREEMENT)
 
 
 def _decision(multiplier: Scalar, policy: Policy, outcome: Array) -> Table:
@@ -146,6 +167,7 @@ def _decision(multiplier: Scalar, policy: Policy, outcome: Array) -> Table:
     decision["max_grad_norm"] = policy.max_grad_norm or math.inf
     decision["skip_nonfinite"], decision["outcome"] = policy.skip_nonfinite, address(outcome)
     decision["share"] = 1.0
+    decision["mailbox"] = 0 if policy.mailbox is None else address(policy.mailbox)
     if policy.scaler:
         policy.scaler.describe(decision)
     return decision

@@ -32,9 +32,13 @@ struct Adam : AdamW {
     AdamW::advance(h, rate, g + h.weight_decay * p, p, m, v);
   }
   static __device__ float descent(H h, float rate, float g, float p, float m, float v) {
-    return rate * (m * h.correction1 / (sqrtf(v * h.correction2) + h.eps));
+    return rate * (m * h.correction1 / (sqrtf(v * h.correction2) + h.eps) + h.decoupled_decay * p);
   }
 };
+
+// With a third state, `descent` is given the largest v so far.
+using Amsgrad = Adam;
+using AmsgradW = AdamW;
 
 struct Adamax : Equations {
   static __device__ void advance(H h, float rate, float g, float p, float& m, float& v) {
@@ -49,7 +53,7 @@ struct Adamax : Equations {
 
 struct SGD : Equations {  // beta1 is the momentum
   static __device__ void advance(H h, float rate, float g, float p, float& m, float& v) {
-    m = h.beta1 * m + (g + h.weight_decay * p);
+    m = h.beta1 * m + h.inflow * (g + h.weight_decay * p);
   }
   static __device__ float descent(H h, float rate, float g, float p, float m, float v) {
     return rate * (h.nesterov ? g + h.weight_decay * p + h.beta1 * m : m);

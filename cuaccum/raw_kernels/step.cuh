@@ -2,11 +2,12 @@
 #pragma once
 #include "tiles.cuh"
 
-constexpr int HYPERPARAMETERS = 10;
+constexpr int HYPERPARAMETERS = 14;
 constexpr int PARTIAL_SUMS = 1024;
 constexpr int CHECKSUM = PARTIAL_SUMS;
 constexpr int USED_COUNT = CHECKSUM + 1;
 constexpr int USED_FLAGS = USED_COUNT + 1;
+constexpr int SKIPS = 0, DISAGREEMENTS = 1;
 
 struct alignas(16) Segment {
   const void* grad;
@@ -16,12 +17,14 @@ struct alignas(16) Segment {
   float* state2;
   i64 size;
   int first_chunk, tensor, grad_dtype, weight_dtype;
+  float* state3;
 };
 
 struct Coefficients {
   float lr, beta1, beta2, eps, weight_decay, lars_coeff;
   float nesterov, always_adapt, trust_clip, use_master_param_norm;
-  float one_minus_beta1, one_minus_beta2, correction1, correction2;
+  float decoupled_decay, dampening, maximize, amsgrad;
+  float one_minus_beta1, one_minus_beta2, correction1, correction2, inflow;
   float grad_factor1, grad_factor2, active;
 };
 
@@ -42,6 +45,8 @@ struct Decision {  // cuaccum.tables.DECISION
   double share;
   i64 checksum;
   double checksum_weight;
+  double largest_norm;
+  i64* mailbox;
 
   // What turns a gradient sum into the gradient, before any clipping.
   __device__ __forceinline__ double factor() const {

@@ -40,7 +40,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   const bool agreed = step.totals[CHECKSUM] == 0;
   const bool any_used = agreed && step.totals[USED_COUNT] > 0;
-  const bool found_inf = any_used && !isfinite(float(norm));
+  const bool found_inf =
+      any_used && !(isfinite(float(norm)) && norm * clip <= decision.largest_norm);
   const bool updated = any_used && !(found_inf && decision.skip_nonfinite);
   factor *= clip;
   const double split = fabs(factor) < 0x1p-100 ? 0x1p-64 : 1.0;
@@ -59,7 +60,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     h.one_minus_beta2 = 1.0 - beta2;
     h.correction1 = bias_correction(beta1, count);
     h.correction2 = bias_correction(beta2, count);
-    h.grad_factor1 = split;
+    h.inflow = count == 1 || beta1 == 0 ? 1.0f : 1.0f - h.dampening;
+    h.grad_factor1 = h.maximize ? -split : split;
     h.grad_factor2 = factor / split;
   }
 
@@ -68,6 +70,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     decision.outcome[0] = agreed ? updated : -1;
     decision.outcome[1] = found_inf;
     decision.outcome[2] = float(norm);
+    if (decision.mailbox) {
+      const bool stuck = !decision.scale || *decision.scale <= float(decision.min_scale) ||
+                         decision.backoff_factor == 1;
+      if (!agreed) ++decision.mailbox[DISAGREEMENTS];
+      else if (updated) decision.mailbox[SKIPS] = 0;
+      else if (any_used && stuck) ++decision.mailbox[SKIPS];
+    }
     if (decision.scale && any_used) update_scale(decision, found_inf);
   }
 }

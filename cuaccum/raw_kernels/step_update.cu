@@ -10,23 +10,25 @@ constexpr bool ADVANCES_IN_PROBE = PROBE == DESCENT;
 constexpr bool LAYERWISE = PROBE != NOTHING;
 
 struct States {
-  Values m = {}, v = {};
+  Values m = {}, v = {}, peak = {};
 
   template <class Tile>
   __device__ __forceinline__ void load(Tile tile, const Segment& segment) {
     if (STATES > 0) m = tile.load(segment.state1);
     if (STATES > 1) v = tile.load(segment.state2);
+    if (STATES > 2) peak = tile.load(segment.state3);
   }
 
   template <class Tile>
   __device__ __forceinline__ void store(Tile tile, const Segment& segment) const {
     if (STATES > 0) tile.store(segment.state1, m);
     if (STATES > 1) tile.store(segment.state2, v);
+    if (STATES > 2) tile.store(segment.state3, peak);
   }
 };
 
 __device__ __forceinline__ bool all_aligned(const Segment& s) {
-  return aligned(s.grad, s.master, s.weight, s.state1, s.state2);
+  return aligned(s.grad, s.master, s.weight, s.state1, s.state2, STATES > 2 ? s.state3 : nullptr);
 }
 
 __device__ __forceinline__ float unscaled(const Coefficients& h, float grad) {
@@ -122,7 +124,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) update(const Step step)
     for (int i = 0; i < PER_LANE; ++i) {
       const float g = unscaled(h, grads.x[i]);
       if (!ADVANCES_IN_PROBE) RULE::advance(h, rate, g, p.x[i], s.m.x[i], s.v.x[i]);
-      p.x[i] -= RULE::descent(h, rate, g, p.x[i], s.m.x[i], s.v.x[i]);
+      float v = s.v.x[i];
+      if (STATES > 2 && h.amsgrad) v = s.peak.x[i] = fmaxf(s.peak.x[i], v);
+      p.x[i] -= RULE::descent(h, rate, g, p.x[i], s.m.x[i], v);
     }
     if (!ADVANCES_IN_PROBE) s.store(tile, segment);
     tile.store(segment.master, p);

@@ -123,7 +123,7 @@ def step(backend: Backend, rule: str) -> Iterator[str]:
             grads[4][-1] = size
         else:
             grads = [size * grad for grad in grads]
-        ca.accumulate(params, _arrays(_placed(backend, grads)), scale=2 * scale)
+        ca.accumulate(params, _arrays(_placed(backend, grads)), scale=2 * float(scaler.scale))
         result = optimizer.step(grad_multiplier=0.5)
         expect("updated and found_inf", [result.updated, result.found_inf], [not skipped, skipped])
 

@@ -222,6 +222,11 @@ def wrap(tensor: Tensor, label: str) -> Parameter:
         raise type(error)(f"{label} cannot be optimized: {error}") from None
 
 
+def is_watched(tensor: Tensor) -> bool:
+    """In a backward pass: whether the user has a hook on this tensor's gradient."""
+    return bool(torch_private.tensor_hooks(tensor))
+
+
 def has_accumulation_hooks(*tensors: Tensor | None) -> bool:
     """Whether the user's code runs when autograd has finished one of these gradients."""
     hooks = (hook for tensor in tensors if tensor is not None for hook in _hooks(tensor))

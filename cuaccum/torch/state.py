@@ -92,7 +92,7 @@ def carried_over(old: State, groups: Sequence[Group], build: Callable[[], Core])
             if entry["has_state"] and weight.dtype != FLOAT32 and MASTER not in entry:
                 entry[MASTER] = parameter.data.float()
         if old.scaler:
-            old.scaler.detach(backend)
+            old.scaler.taken = False
     new = build()
     new.load_state_dict(saved)
     new.shard.sums.calls = old.sums.calls

@@ -5,6 +5,7 @@ from ml_dtypes import bfloat16
 
 import cuaccum as ca
 from tests.devices import Cpu
+from tests.support import Prescaled
 
 RULES = {
     "Lamb": {},
@@ -61,7 +62,7 @@ class Run:
             {"params": [p for name, p in self.params.items() if name != "bias"]},
             {"params": [p for name, p in self.params.items() if name == "bias"], "lr": 0.02},
         ]
-        scaler = ca.LossScaler(8.0, growth_interval=3) if scaler else None
+        scaler = Prescaled(8.0, growth_interval=3) if scaler else None
         self.opt = getattr(ca, rule)(groups, 0.01, scaler=scaler, **RULES[rule], **options)
 
     def backward(self, step):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cuaccum as ca
-from tests.support import BF16, FP32
+from tests.support import BF16, FP32, Prescaled
 
 
 def test_the_sum_of_squares_of_100_million_elements():
@@ -19,7 +19,7 @@ def test_the_sum_of_squares_of_100_million_elements():
 
 def window(rule, shape):
     weight, bias = (ca.Parameter(np.ones(s, BF16)) for s in (shape, shape[1]))
-    opt = rule([weight, bias], lr=1e-3, max_grad_norm=1, scaler=ca.LossScaler())
+    opt = rule([weight, bias], lr=1e-3, max_grad_norm=1, scaler=Prescaled())
     x, dy = (np.ones((4, n), BF16) for n in shape)
     store = ca.WeightGradStore()
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuaccum as ca
-from tests.support import BF16, DY, FP16, G, X, assert_equal, on, parameter
+from tests.support import BF16, DY, FP16, G, Prescaled, X, assert_equal, on, parameter
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def test_each_replay_adds(gpu, stream):
 def trainer(gpu, rule, use_tape):
     rng = np.random.default_rng(0)
     weight, bias, unused = (parameter(gpu, rng.normal(size=s), FP16) for s in ((8, 16), 16, 4))
-    scaler = ca.LossScaler(8, growth_interval=2)
+    scaler = Prescaled(8, growth_interval=2)
     opt = rule([weight, bias, unused], lr=0.1, max_grad_norm=1, scaler=scaler)
     x, dy = on(gpu, np.ones((2, 4, 8)), FP16), on(gpu, np.ones((2, 4, 16)), FP16)
     labels, multiplier = on(gpu, [0, 3, 15, 3], "int64"), on(gpu, 0.5, BF16)

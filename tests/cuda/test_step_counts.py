@@ -7,7 +7,7 @@ import pytest
 
 import cuaccum as ca
 from tests.simulator.ptx import SCHEDULES
-from tests.support import BF16, FP16, FP32, on, parameter, wide
+from tests.support import BF16, FP16, FP32, Prescaled, on, parameter, wide
 
 SIZE = 1 << 16
 
@@ -26,7 +26,7 @@ def test_launches_do_not_grow_and_the_host_neither_waits_nor_allocates(
     sim, rule, launches, tensors
 ):
     params = [parameter(sim, np.ones(5), (BF16, FP16, FP32)[i % 3]) for i in range(tensors)]
-    opt, grad = rule(params, lr=0.1, max_grad_norm=1, scaler=ca.LossScaler()), on(sim, np.ones(5))
+    opt, grad = rule(params, lr=0.1, max_grad_norm=1, scaler=Prescaled()), on(sim, np.ones(5))
     for used, new_rate in (params, False), (params[::2], False), (params, True):
         ca.accumulate(used, [grad] * len(used))
         with sim.count() as counted:
@@ -49,7 +49,7 @@ def test_launches_do_not_grow_and_the_host_neither_waits_nor_allocates(
     ],
 )
 def test_bytes_per_parameter_all_coalesced_and_16_wide(sim, rule, options, dtype, per_parameter):
-    scaler = ca.LossScaler() if "scaler" in options else None
+    scaler = Prescaled() if "scaler" in options else None
     opt, (p,) = ready(sim, rule, dtype, [4 * SIZE], **options | {"scaler": scaler})
     (segment,) = opt.shard.segments()
     arrays = [segment.grad, segment.master, *segment.states, *([p.data] * (dtype != FP32))]

@@ -2,11 +2,10 @@
 
 from itertools import product
 
-import cuaccum as ca
+from cuaccum.rules import RULES
 from cuaccum.tables import MAX_TENSORS
 
 ARCHITECTURES = (75, 80, 89, 90, 100, 120)
-RULES = [getattr(ca, name).rule for name in ca.__all__ if hasattr(getattr(ca, name), "rule")]
 
 
 def grad_add_variants():
@@ -29,7 +28,7 @@ def variants():
     everywhere = [
         *((name, spans) for name in ("accumulate.cu", "norm.cu", "unscale.cu")),
         *(("step_measure.cu", {"USED_WORDS": step.used_words(n)}) for n in (1, MAX_TENSORS)),
-        *(("step_update.cu", step.rule_macros(rule)) for rule in RULES),
+        *(("step_update.cu", step.rule_macros(rule)) for rule in RULES.values()),
         ("step_decide.cu", {}),
         ("scatter_rows.cu", {}),
     ]

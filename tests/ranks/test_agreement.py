@@ -5,7 +5,7 @@ import pytest
 
 import cuaccum as ca
 from tests.ranks.training import Model, alike, gradients
-from tests.support import BF16, FP32, assert_equal, give, on, parameter
+from tests.support import BF16, FP32, Prescaled, assert_equal, give, on, parameter
 
 
 def build(device, comm, rule=ca.Lamb, shape=(2, 3), dtype=FP32, tensors=1, member=None, **options):
@@ -37,7 +37,7 @@ def build(device, comm, rule=ca.Lamb, shape=(2, 3), dtype=FP32, tensors=1, membe
                 "max_grad_norm": 1.0,
                 "accumulation_steps": 2,
                 "skip_nonfinite": False,
-                "scaler": ca.LossScaler(),
+                "scaler": Prescaled(),
                 "shard_ranks": 1,
                 "average": False,
                 "reduce_dtype": "float16",
@@ -95,7 +95,7 @@ def refused(step):
 def test_a_step_on_which_ranks_disagree_changes_nothing(ranks, what):
     def rank(comm):
         device, odd = ranks.device, 2.0 if comm.rank == 1 else 1.0
-        model, unbroken = (Model(device, comm, scaler=ca.LossScaler(4)).train([0]) for _ in "ab")
+        model, unbroken = (Model(device, comm, scaler=Prescaled(4)).train([0]) for _ in "ab")
         opt, lr = model.opt, model.opt.lr
         opt.lr = lr * odd if what == "lr" else lr
         opt.scaler.scale[...] = 4 * odd if what == "scale" else 4

@@ -8,7 +8,7 @@ import pytest
 import cuaccum as ca
 from cuaccum.grads import buckets
 from tests.ranks.costs import Counted, Metered, sent_bytes, state_bytes
-from tests.support import BF16, FP32, give, parameter
+from tests.support import BF16, FP32, Prescaled, give, parameter
 
 PARAMETERS = 64 * 12 * 1000  # no padding on 2, 3 or 4 ranks
 SMALL_MESSAGES = 2 * 8400  # the norms and flags, which a rank sends to two others at most
@@ -18,7 +18,7 @@ def collectives(ranks, sizes, dtypes=(BF16,), rule=ca.Lamb, **options):
     def rank(world):
         comm, device = Counted(world), ranks.device
         params = [parameter(device, np.ones(size), dtype) for size in sizes for dtype in dtypes]
-        opt = rule(params, max_grad_norm=1, scaler=ca.LossScaler(), comm=comm, **options)
+        opt = rule(params, max_grad_norm=1, scaler=Prescaled(), comm=comm, **options)
         built, calls = comm.calls.total(), []
         for _ in range(options.get("accumulation_steps", 1)):
             comm.calls.clear()

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import cuaccum as ca
 from cuaccum.grads import buckets
 from tests.ranks.test_agreement import build, refused
 from tests.ranks.test_costs import assert_traffic
@@ -20,6 +19,7 @@ from tests.ranks.training import (
     reference,
     summed,
 )
+from tests.support import Prescaled
 
 pytestmark = pytest.mark.usefixtures("small_buckets")
 
@@ -80,7 +80,7 @@ def test_each_replica_clips_over_its_own_stages(four):
 def test_an_overflow_crosses_the_grid(four):
     def rank(world):
         _, comm, model_comm = grid(world)
-        model = Model(four.device, comm, model_comm=model_comm, scaler=ca.LossScaler(8))
+        model = Model(four.device, comm, model_comm=model_comm, scaler=Prescaled(8))
         before, grads = model.snapshot(), gradients(0, comm.rank, 2)
         grads[0] = np.inf if world.rank == 3 else 1.0
         result = model.step(grads)

@@ -24,6 +24,7 @@ from tests.support import (
     DY,
     FP32,
     G,
+    Prescaled,
     X,
     assert_close,
     assert_equal,
@@ -47,7 +48,7 @@ def expect(size, rule="lamb", limit=None, multiplier=None):
 @pytest.mark.parametrize("rule", RULES)
 def test_every_rule_matches_float64(ranks, rule):
     def rank(comm):
-        options = {"max_grad_norm": 10.0, "scaler": ca.LossScaler(64)}
+        options = {"max_grad_norm": 10.0, "scaler": Prescaled(64)}
         return Model(ranks.device, comm, rule, **options).train(factor=64).report()
 
     assert_matches(alike(ranks.run(rank)), *expect(ranks.size, rule, 10.0))
@@ -130,7 +131,7 @@ def test_clipping_before_the_reduction(ranks, average):
         return scaled(gradients(step, rank, size), 1 + 2 * rank)
 
     def rank(comm):
-        options = {"clip_after_reduce": False, "average": average, "scaler": ca.LossScaler(8)}
+        options = {"clip_after_reduce": False, "average": average, "scaler": Prescaled(8)}
         model = Model(ranks.device, comm, max_grad_norm=limit, **options)
         for step in range(STEPS):
             result = model.step(scaled(own(step, comm.rank), 8), 1.0 if average else 1 / size)
@@ -182,7 +183,7 @@ def test_accumulation_steps(ranks):
 )
 def test_one_ranks_overflow_skips_the_step_on_all(ranks, bad, options):
     def rank(comm):
-        model = Model(ranks.device, comm, scaler=ca.LossScaler(2), **options).train([0], factor=2)
+        model = Model(ranks.device, comm, scaler=Prescaled(2), **options).train([0], factor=2)
         grads = gradients(1, comm.rank, comm.size)
         if comm.rank == comm.size - 1:
             grads[3][0, 0] = bad  # in rank 0's shard

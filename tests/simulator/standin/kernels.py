@@ -192,7 +192,10 @@ class _Launcher:
         schedule = machine.schedule or schedules[seed % len(schedules)]
         pieces = [(whole, *piece) for whole in live for piece in pairwise(whole.cuts)]
         ranges = [(whole.start + start, whole.start + end) for whole, start, end in pieces]
-        ranges = np.array(ranges, np.int64).reshape(-1, 2)
+        ranges += [np.lib.array_utils.byte_bounds(host) for host in machine.pinned]
+        order = sorted(range(len(ranges)), key=ranges.__getitem__)
+        pieces = [pieces[i] if i < len(pieces) else None for i in order]
+        ranges = np.array(sorted(ranges), np.int64).reshape(-1, 2)
         counts = self.kernel.launch(
             self.grid, self.block, self.packed, self.shared_bytes, ranges, schedule, seed
         )
@@ -206,6 +209,8 @@ def _uses(pieces, counts):
     uses = []
     for writes, traffic in enumerate([counts.read_by_allocation, counts.written_by_allocation]):
         for number in np.flatnonzero(traffic):
+            if pieces[number] is None:  # pinned host memory, which kernels can reach
+                continue
             allocation, start, end = pieces[number]
             view = allocation.bytes[start:end]
             uses.append(Use(allocation, view, bool(writes), int(traffic[number])))
