@@ -96,10 +96,10 @@ def ours(kernel, shapes, rounds):
 
     def contestant(gpu, shape):
         if kernel != "auto":
-            return partial(pinned, kernel), kernel != "cublas", ""
+            return partial(pinned, kernel), True, ""
         choice = choose(gpu, describe(BFLOAT16, *shape.job(BFLOAT16, LAYOUT)))
         prepare = drained if shape.micro_batches > 1 else partial(pinned, kernel)
-        return prepare, choice != "cublas", f"chose {choice}"
+        return prepare, True, f"chose {choice}"
 
     return _measure(shapes, rounds, contestant)
 

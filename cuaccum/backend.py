@@ -64,6 +64,9 @@ class Backend(Hashable, Protocol):
     def keep_until_done(self, owner: object) -> None:
         """Hold memory from another stream or pool until the work so far has used it."""
 
+    def guard(self, owner: object) -> None:
+        """Let `owner` be dropped while work on any stream still uses its memory."""
+
     def capturing(self) -> bool:
         """Whether work is being recorded in a CUDA graph instead of run."""
 

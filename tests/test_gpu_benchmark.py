@@ -56,7 +56,7 @@ def test_all_of_ours_run_and_a_missing_peer_is_a_row(sim, no_peers, run):
         elif row.is_ours or row.contestant in ("cuBLAS gemmEx", "cudaMemcpyAsync"):
             assert row.status == "ok", row
             assert min(row.eager, row.device) > 0
-            assert (row.graph is not None) == (row.is_ours and "cublas" not in row.contestant)
+            assert (row.graph is not None) == row.is_ours
         else:
             assert (row.status, row.eager) == ("failed", None)
     assert printed.count("No module named 'peer'") == 5

@@ -271,12 +271,14 @@ def test_a_captured_replay_keeps_its_workspace(gpu):
 
 
 @pytest.mark.sim(cublas=True)
-def test_a_capture_gets_a_recipe_of_its_own(sim):
+def test_a_capture_keeps_the_recipe_of_the_eager_run(sim):
     x, dy, dweight = on(sim, X), on(sim, DY), on(sim, 0 * G)
     with streams(sim, 1)[0] as stream:
         warm(x, dy, dweight, kernel="cublas")
-        with pytest.raises(ValueError, match="being captured"):
-            capture(stream, lambda: ca.linear_grad_add(x, dy, dweight, kernel="cublas"))
+        before = sim.host(dweight)
+        graph, _ = capture(stream, lambda: ca.linear_grad_add(x, dy, dweight, kernel="cublas"))
+        graph.launch()
+        assert_equal(sim, dweight, before + G)
 
 
 def test_tuning_reaches_a_warm_product(sim, tmp_path, monkeypatch):
@@ -285,7 +287,7 @@ def test_tuning_reaches_a_warm_product(sim, tmp_path, monkeypatch):
     warm(x, x, dweight)
     plan, grad_add = products.Product(x, x, dweight, None, "in_out").plan, module("grad_add")
     work = grad_add.describe(BF16, [plan.job], [0, 0, 0, 0, 8, 0, 0])
-    grad_add.record_winner(plan.backend, work, "simt")
+    grad_add.record_ranking(plan.backend, work, ["simt"])
     with sim.count() as counted:
         ca.linear_grad_add(x, x, dweight)
     assert counted.kernel_names == ["grad_add_simt"]

@@ -50,9 +50,8 @@ def _kernels(gpu: "CudaBackend") -> list[tuple[str, str]]:
     rows = []
     for kernel in KERNELS:
         served = ", ".join(dtype.name for dtype in obstacles if not obstacles[dtype][kernel])
-        note = " (only where pinned or tuned)" if kernel == "wgmma" else ""
-        rows.append((kernel, served + note if served else f"no: {obstacles[FLOAT16][kernel]}"))
-    wins = Counter(tuned.winners(gpu.name).values())
+        rows.append((kernel, served or f"no: {obstacles[FLOAT16][kernel]}"))
+    wins = Counter(ranking[0] for ranking in tuned.rankings(gpu.name).values())
     summary = ", ".join(f"{kernel} for {count}" for kernel, count in wins.most_common())
     stored = f"{summary} of {wins.total()} shape classes, in {tuned.path(gpu.name)}"
     return [*rows, ("tuned", stored if wins else "nothing yet")]

@@ -1,4 +1,4 @@
-"""`tune`: checks the grad-add kernels, times those that pass, and stores the winners."""
+"""`tune`: checks the grad-add kernels, times those that pass, and stores their order."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -51,39 +51,39 @@ def time_kernel(
                 del calls
 
 
-def fastest(timings: Timings, trials: Sequence[Trial]) -> str | None:
-    """Of the kernels that served all the trials, the one that took least of the GPU's time."""
+def ranked(timings: Timings, trials: Sequence[Trial]) -> list[str]:
+    """The kernels that served all the trials, by how much of the GPU's time they took."""
     times = {
         kernel: [timed[trial] for trial in trials]
         for kernel, timed in timings.items()
         if all(trial in timed for trial in trials)
     }
     # Eager time is never less, so a kernel that has only that gains nothing by it.
-    return min(times, key=lambda k: sum(t.device or t.eager for t in times[k]), default=None)
+    return sorted(times, key=lambda k: sum(t.device or t.eager for t in times[k]))
 
 
 def _store(
     gpu: "CudaBackend", dtype: Dtype, trials: Sequence[Trial], timings: Timings
 ) -> dict[Trial, str]:
-    from cuaccum.cuda.grad_add import describe, record_winner, tuned
+    from cuaccum.cuda.grad_add import describe, record_ranking, tuned
 
-    # Trials of one class share a stored winner, so they must choose it together.
+    # Trials of one class share a stored ranking, so they must choose it together.
     classes: dict[str, list[Trial]] = {}
     for trial in trials:
-        if fastest(timings, [trial]):
+        if ranked(timings, [trial]):
             work = describe(dtype, *trial.shape.job(dtype, trial.layout))
             classes.setdefault(tuned.shape_class(work), []).append(trial)
     winners: dict[Trial, str] = {}
     for members in classes.values():
-        if winner := fastest(timings, members):
+        if ranking := ranked(timings, members):
             shape, layout = members[0]
             try:
-                record_winner(gpu, describe(dtype, *shape.job(dtype, layout)), winner)
+                record_ranking(gpu, describe(dtype, *shape.job(dtype, layout)), ranking)
             except OSError as error:
                 raise Refusal(
                     f"cannot write {tuned.path(gpu.name)} ({error}): set CUACCUM_CACHE_DIR"
                 ) from error
-            winners |= dict.fromkeys(members, winner)
+            winners |= dict.fromkeys(members, ranking[0])
     return winners
 
 
@@ -136,6 +136,6 @@ def run(
     _print_timings(trials, timings, winners)
     path = tuned.path(gpu.name)
     print(f"\nStored in {path}" if winners else "\nNothing was stored.")
-    if stale := set(failed) & set(tuned.winners(gpu.name).values()):
+    if stale := set(failed) & set().union(*tuned.rankings(gpu.name).values()):
         print(f"An earlier run stored {', '.join(sorted(stale))} for other shapes: delete {path}")
     return 1 if failed else 0

@@ -39,6 +39,8 @@ class CpuBackend:
 
     def keep_until_done(self, owner: object) -> None: ...
 
+    def guard(self, owner: object) -> None: ...
+
     def capturing(self) -> bool:
         return False
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import re
+import tempfile
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import cupy
@@ -47,9 +49,19 @@ def kernel_for(arch: str, filename: str, name: str, **defines: object) -> Any:
     # CuPy remembers modules by path, so the path must change whenever the content would.
     digest = hashlib.sha256(repr((code, _options(arch), nvrtc.nvrtcVersion()[1:])).encode())
     path = user_cache.folder() / f"{name}-{digest.hexdigest()[:32]}.cubin"
-    if not path.exists():
-        user_cache.write(path, _cubin(arch, filename, code))
+    try:
+        if not path.exists():
+            user_cache.write(path, _cubin(arch, filename, code))
+    except OSError:  # a read-only home must not stop a kernel that "auto" chose
+        path = Path(_spare_folder().name, path.name)
+        path.write_bytes(_cubin(arch, filename, code))
     return cupy.RawModule(path=str(path)).get_function(name)
+
+
+@cache
+def _spare_folder() -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process, because CuPy reads the file again for each device."""
+    return tempfile.TemporaryDirectory(prefix="cuaccum-")
 
 
 def _options(arch: str) -> list[bytes]:

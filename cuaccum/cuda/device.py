@@ -2,8 +2,9 @@
 
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -11,10 +12,16 @@ import cupy
 import numpy as np
 
 from cuaccum.arrays import Array, Dtype
-from cuaccum.cuda.driver import relaxed_capture
+from cuaccum.cuda import memory
+from cuaccum.cuda.driver import capture_id, on_device, relaxed_capture
 
 _OLDEST_CUPY = "14.2.0"  # 13 has no bfloat16, and 14.0 cannot pass a table by value
 _OLDEST_DRIVER = 12010  # older ones take only 4 KB of kernel parameters
+
+# By device and address: those that our work has gone to, whether torch's or CuPy's.
+USED_STREAMS: defaultdict[int, weakref.WeakValueDictionary[int, Any]] = defaultdict(
+    weakref.WeakValueDictionary
+)
 
 
 def is_capturing(stream: Any) -> bool:
@@ -46,6 +53,7 @@ class Gpu:
         self._in_flight_lock = threading.Lock()
         self._in_graphs: list[object] = []  # a graph may replay at any time, so kept for good
         self._mailboxes: list[Array] = []
+        self._graph_memory = memory.GraphMemory(index)
         self._torch_streams: dict[int, Any] = {}
         if torch:
             from cuaccum import torch_private
@@ -54,37 +62,35 @@ class Gpu:
 
     @contextmanager
     def activated(self) -> Iterator[None]:
-        with (
-            cupy.cuda.Device(self.index),
-            self._on_torchs_stream() if self.torch else nullcontext(),
-        ):
-            if self.capturing():
-                with relaxed_capture(), cupy.cuda.using_allocator(self._allocator_for_graphs()):
+        with on_device(self.index), self._on_torchs_terms() if self.torch else nullcontext():
+            stream = self.stream()
+            USED_STREAMS[self.index][stream.ptr] = stream
+            if is_capturing(stream):
+                with relaxed_capture(), nullcontext() if self.torch else self._for_graphs(stream):
                     yield
             else:
                 if self._in_flight:
                     self._release_finished()
                 yield
 
-    def _allocator_for_graphs(self) -> Callable[[int], Any]:
-        """Else the pool would hand out a graph's temporaries again, between its replays."""
-        usual = cupy.cuda.get_allocator()
-
-        def allocate(size: int) -> Any:
-            memory = usual(size)
-            self._in_graphs.append(memory)
-            return memory
-
-        return allocate
+    def _for_graphs(self, stream: Any) -> Any:
+        allocator = self._graph_memory.allocator(capture_id(stream.ptr), stream.ptr)
+        return cupy.cuda.using_allocator(allocator)
 
     @contextmanager
-    def _on_torchs_stream(self) -> Iterator[None]:
+    def _on_torchs_terms(self) -> Iterator[None]:
+        """Its stream, and its allocator, which in a capture draws on that graph's own pool."""
         cupys = cupy.cuda.get_current_stream(self.index)
         self.stream().use()
         try:
-            yield
+            with cupy.cuda.using_allocator(self._from_torch):
+                yield
         finally:
             cupys.use()
+
+    def _from_torch(self, size: int) -> Any:
+        tensor, address = self.scratch(size)
+        return memory.pointer(address, size, tensor, self.index)
 
     def stream(self) -> Any:
         if not self.torch:
@@ -101,25 +107,29 @@ class Gpu:
             tensor = self._torch_private.allocate(size, self.index)
             return tensor, tensor.data_ptr()
         with self.activated() if self.capturing() else nullcontext():
-            memory = cupy.cuda.alloc(size)
-        return memory, memory.ptr
+            block = cupy.cuda.alloc(size)
+        return block, block.ptr
 
     def capturing(self) -> bool:
         return is_capturing(self.stream())
 
     def follow(self, stream: Any) -> None:
-        if stream is None or stream.ptr == self.stream().ptr:
+        current = self.stream()
+        if stream is current:
+            return
+        USED_STREAMS[self.index][current.ptr] = current
+        if stream is None or stream.ptr == current.ptr:
             return
         # A graph cannot wait for work outside it; whoever launches the graph orders the two.
         if is_capturing(stream) == self.capturing():
             self.wait(self.record(stream))
 
     def record(self, stream: Any) -> Any:
-        with cupy.cuda.Device(self.index):
+        with on_device(self.index):
             return stream.record(cupy.cuda.Event(disable_timing=True))
 
     def wait(self, event: Any) -> None:
-        with cupy.cuda.Device(self.index):
+        with on_device(self.index):
             self.stream().wait_event(event)
 
     def keep_until_done(self, owner: object) -> None:
@@ -127,6 +137,24 @@ class Gpu:
             self._in_graphs.append(owner)
         else:
             self._in_flight.append((self.record(self.stream()), owner))
+
+    def guard(self, owner: object) -> None:
+        weakref.finalize(owner, self._order_all_streams).atexit = False
+
+    def _order_all_streams(self) -> None:
+        """A pool hands freed memory to the stream that allocated it, whoever still uses it."""
+        streams = list(USED_STREAMS[self.index].values())
+        if len(streams) < 2:
+            return
+        with on_device(self.index):
+            if any(map(is_capturing, [self.stream(), *streams])):  # an event could ruin it
+                return
+            hub, *others = streams
+            for other in others:
+                hub.wait_event(self.record(other))
+            done = self.record(hub)
+            for other in others:
+                other.wait_event(done)
 
     def _release_finished(self) -> None:
         with self._in_flight_lock, relaxed_capture():  # another stream may be being captured
@@ -161,9 +189,9 @@ class Gpu:
             target.data.copy_from_host_async(host.ctypes.data, host.nbytes, self.stream())
 
     def download(self, array: Any) -> Array:
-        with cupy.cuda.Device(self.index) as device:
+        with self.activated():
             if self.capturing():
                 raise RuntimeError("values cannot be read while a CUDA graph is being captured")
-            device.synchronize()
+            cupy.cuda.runtime.deviceSynchronize()
             # `get` would reorder inside a stream's block, which forgets one set with `use`.
             return (array if array.flags.c_contiguous else array.copy()).get()

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import cupy
+
 _CUDA_12 = 12000
 _RELAXED = 2  # a CUstreamCaptureMode
 
@@ -37,3 +39,34 @@ def relaxed_capture() -> Iterator[None]:
         yield
     finally:
         exchange(mode)
+
+
+def capture_id(stream: int) -> int:
+    """Of the capture that the stream is in. No other in the process has the same."""
+    state, number = ctypes.c_int(), ctypes.c_uint64()
+    ask = function("cuStreamGetCaptureInfo", *[ctypes.c_void_p] * 6)
+    if status := ask(stream, ctypes.byref(state), ctypes.byref(number), None, None, None):
+        raise RuntimeError(f"the NVIDIA driver cannot name the current capture (status {status})")
+    return number.value
+
+
+@contextmanager
+def on_device(index: int) -> Iterator[None]:
+    """Unlike CuPy's `Device`, it does not go back to a device that the thread has never used.
+
+    That would make a context there, which takes hundreds of megabytes.
+    """
+    runtime = cupy.cuda.runtime
+    if (previous := runtime.getDevice()) == index:
+        yield
+        return
+    context = ctypes.c_void_p()
+    function("cuCtxGetCurrent", ctypes.c_void_p)(ctypes.byref(context))
+    runtime.setDevice(index)
+    try:
+        yield
+    finally:
+        if not context:
+            function("cuCtxSetCurrent", ctypes.c_void_p)(None)
+        if runtime.getDevice() != previous:
+            runtime.setDevice(previous)

@@ -110,6 +110,7 @@ class Sums:
         if self.arrays[index] is None:
             with backend.activated():
                 memory = backend.empty(self.weights[index].size, FLOAT32)
+                backend.guard(self)
                 self._filled[index] = False
                 self.move(index, backend, arrays.shaped_like(memory, self.weights[index]))
         return self.addresses[index], not self._filled[index]

@@ -57,6 +57,8 @@ class State:
         self._tensor_addresses: list[int] = []
         self._torn: str | None = None  # the call that left the weights or the state half changed
         self._acting = False
+        backend.guard(self)
+        backend.guard(self.sums)  # which outlives us while a Parameter does
 
     @contextmanager
     def acting(self, name: str, collective: bool = True, mends: bool = False) -> Iterator[None]:

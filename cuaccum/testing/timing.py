@@ -48,7 +48,7 @@ class Timer:
     def queued(self, calls: Calls) -> float | None:
         """Hide the host's time, by keeping the GPU busy until the whole round is in its queue.
 
-        Unlike a graph this works for cuBLAS. It gives None for calls that wait for the GPU.
+        Unlike a graph this works for any peer. It gives None for calls that wait for the GPU.
         """
         fills = 1
 

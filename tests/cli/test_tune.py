@@ -43,9 +43,11 @@ def test_the_fastest_is_stored_and_then_used(run, capsys):
     winners = []
     for shape in SHAPE, "4x16x24x72":
         _, *times, winner = rows_of(printed)[shape]
-        assert winner == min(zip(map(float, times[::2]), kernels, strict=True))[1]
+        ranking = [name for _, name in sorted(zip(map(float, times[::2]), kernels, strict=True))]
+        assert winner == ranking[0]
+        assert " ".join(ranking) in stored.values()
         winners.append(winner)
-    assert sorted(stored.values()) == sorted(winners) == ["cublas", "mma"]
+    assert sorted(winners) == ["cublas", "mma"]
 
     x, dy = (run.sim.array(np.ones((40, width), BFLOAT16)) for width in (24, 72))
     with run.sim.count() as counted:
@@ -61,9 +63,9 @@ def spoil_cublas(monkeypatch, rows):
 
     sound = blas._multiply
 
-    def broken(recipe, dtype, job, term):
+    def broken(recipe, dtype, job, *rest):
         if job.terms[0][2] != round_up(rows, 32):
-            sound(recipe, dtype, job, term)
+            sound(recipe, dtype, job, *rest)
 
     monkeypatch.setattr(blas, "_multiply", broken)
 
@@ -75,7 +77,7 @@ def test_a_kernel_that_fails_is_never_stored(run, monkeypatch, rows):
     assert status == 1
     assert "WrongResult" in printed
     assert len(stored) == 2
-    assert "cublas" not in stored.values()
+    assert "cublas" not in " ".join(stored.values())
 
 
 def test_an_earlier_win_of_a_kernel_that_now_fails_is_pointed_out(run, monkeypatch):
@@ -106,8 +108,8 @@ def test_a_class_goes_to_the_best_kernel_that_served_all_of_it():
         "serves one": {"a": Times(1, 0.5)},
         "waits for the GPU": {"a": Times(4), "b": Times(4)},
     }
-    assert tune.fastest(timings, ["a", "b"]) == "best on both"
-    assert tune.fastest(timings, ["c"]) is None
+    assert tune.ranked(timings, ["a", "b"]) == ["best on both", "best on one", "waits for the GPU"]
+    assert tune.ranked(timings, ["c"]) == []
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -46,12 +46,17 @@ def chosen(jobs):
     ("arch", "work", "with_cublas", "without"),
     [
         (80, jobs(4096, 4096, 8192), "cublas", "mma"),
-        (90, jobs(4096, 4096, 8192), "cublas", "mma"),
-        (90, jobs(4096, 4096, 256), "cublas", "mma"),
-        (90, jobs(4096, 4096, 512, terms=8), "mma", "mma"),
-        (90, jobs(4096, 4096, 128, count=64), "mma", "mma"),
-        (90, jobs(4096, 4096, 4096, terms=8), "cublas", "mma"),
+        (80, jobs(4096, 4096, 512, terms=8), "mma", "mma"),
+        (90, jobs(4096, 4096, 8192), "cublas", "wgmma"),
+        (90, jobs(4096, 4096, 256), "cublas", "wgmma"),
+        (90, jobs(4096, 4096, 512, terms=8), "wgmma", "wgmma"),
+        (90, jobs(4096, 4096, 128, count=64), "wgmma", "wgmma"),
+        (90, jobs(4096, 4096, 4096, terms=8), "cublas", "wgmma"),
+        (90, jobs(4096, 4095, 512, terms=8), "cublas", "mma"),
         (90, jobs(4096, 4096, 4096, terms=8, stored=BFLOAT16), "mma", "mma"),
+        (90, jobs(256, 256, 256), "mma", "mma"),
+        (100, jobs(4096, 4096, 512, terms=8), "cublas", "mma"),
+        (100, jobs(4096, 4096, 128, terms=8), "mma", "mma"),
         (80, jobs(256, 256, 256), "mma", "mma"),
         (80, jobs(4096, 4096, 0), "mma", "mma"),
         (80, jobs(256, 256, 256, transposed=True), "mma", "mma"),
@@ -71,16 +76,17 @@ def test_the_untuned_choice(simulator, arch, work, with_cublas, without):
         with sim.count() as counted:
             assert chosen(work) == expected
         assert counted.launches == counted.array_operations == counted.host_waits == []
+        with sim.xp.cuda.Stream() as stream:
+            stream.begin_capture()
+            assert chosen(work) == expected
 
 
-@pytest.mark.sim(cublas=True)
-def test_a_capture_rules_cublas_out(sim):
-    with sim.xp.cuda.Stream() as stream:
-        stream.begin_capture()
-        assert chosen(jobs(4096, 4096, 4096)) == "mma"
-        with pytest.raises(ValueError, match="being captured"):
-            launch(jobs(8, 8, 8), "cublas")
-        stream.end_capture()
+@pytest.mark.sim(arch=90)
+def test_the_hopper_kernel_needs_no_cache_folder(sim, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CUACCUM_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    run_and_check(sim, "wgmma", Case(sim, 8, 8, [8]))
+    module("compiler")._spare_folder().cleanup()
 
 
 @pytest.mark.parametrize(
@@ -115,8 +121,8 @@ class TestTuning:
     def no_results_yet(self, tmp_path, monkeypatch):
         monkeypatch.setenv("CUACCUM_CACHE_DIR", str(tmp_path))
 
-    def record(self, work, kernel):
-        module("grad_add").record_winner(backend(), work_of(work), kernel)
+    def record(self, work, *kernels):
+        module("grad_add").record_ranking(backend(), work_of(work), kernels)
 
     def test_a_winner_holds_for_its_class_and_card_in_later_processes(self, sim, simulator):
         assert candidates(jobs(8, 8, 8)) == module("grad_add").KERNELS
@@ -142,6 +148,8 @@ class TestTuning:
     def test_a_winner_that_cannot_serve_is_passed_over(self, sim):
         self.record([Case(sim, 16, 16, [8]).job], "wgmma")
         assert chosen([Case(sim, 16, 16, [8], shift=1).job]) == "mma"
+        self.record([Case(sim, 16, 16, [8]).job], "wgmma", "cublas", "mma")
+        assert chosen([Case(sim, 16, 16, [8], shift=1).job]) == "cublas"
 
     def test_only_a_possible_winner_is_recorded(self, sim):
         with pytest.raises(ValueError, match="one of"):

@@ -1,15 +1,23 @@
 """Faults put into the real kernels, which the simulator and our checks must notice."""
 
+import re
+
 import pytest
 
+from tests.cli.processes import plant_bug
+from tests.cuda import test_huge
 from tests.cuda.grad_add_cases import (
     OURS,
     Case,
     backend,
+    launch,
     module,
     run_and_check,
 )
+from tests.cuda.variants import grad_add_variants
+from tests.simulator import nvrtc
 from tests.simulator.ptx import SCHEDULES, BadAccess, Deadlock, Fault, Race, Trap
+from tests.simulator.standin import Hazard
 
 WRONG = AssertionError
 BUGS = {
@@ -65,3 +73,36 @@ def test_a_planted_bug_is_caught(simulator, monkeypatch, kernel, bug):
     monkeypatch.setattr(compiler, "source", edited)
     with pytest.raises(error):
         run_under_every_schedule(sim, kernel)
+
+
+def test_a_row_offset_cut_to_32_bits_is_caught(sim, monkeypatch):
+    offset = "(row + threadIdx.x / 16) * operand.row_stride"
+    plant_bug(monkeypatch, "grad_add_mma.cu", offset, f"u32({offset})")
+    with pytest.raises(WRONG, match="Mismatch"):
+        test_huge.test_an_input_whose_rows_span_over_4_gib(sim, "mma", 0)
+
+
+@pytest.mark.sim(cublas=True)
+def test_cublas_in_its_default_math_mode_is_caught(sim, monkeypatch):
+    monkeypatch.setattr(module("grad_add.blas"), "_DISALLOW_REDUCED_PRECISION_REDUCTION", 0)
+    with pytest.raises(Hazard, match="round partial sums"):
+        run_and_check(sim, "cublas", Case(sim, 8, 8, [8], narrow=True))
+
+
+def test_new_barriers_are_fenced_before_any_other_thread_goes_on(sim):
+    """The interpreter does not model this need, so the PTX is read."""
+    for filename, defines, _, exact in grad_add_variants():
+        if exact:
+            text = nvrtc.compile_ptx(module("compiler").source(filename, **defines), exact)
+            after_init = text[text.rindex("mbarrier.init") :]
+            assert "fence.proxy.async" in re.split(r"\bbar(?:rier)?\.", after_init)[0]
+
+
+@pytest.mark.sim(cublas=True)
+def test_cublas_with_no_workspace_is_caught_in_a_capture(sim, monkeypatch):
+    monkeypatch.setattr(module("grad_add.blas")._library(), "cublasSetWorkspace_v2", lambda *_: 0)
+    job = Case(sim, 8, 8, [8]).job
+    with sim.xp.cuda.Stream() as stream:
+        stream.begin_capture()
+        with pytest.raises(Hazard, match="no workspace"):
+            launch([job], "cublas")

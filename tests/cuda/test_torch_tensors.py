@@ -9,6 +9,7 @@ import torch
 
 import cuaccum as ca
 from cuaccum import arrays, torch_private
+from cuaccum.backend import backend_for
 from tests.cuda.test_streams import streams
 from tests.support import BF16, DY, G, X, assert_equal, on
 
@@ -60,3 +61,13 @@ def test_work_goes_to_torchs_stream_and_cupys_is_kept(sim, monkeypatch, shared):
     assert sim.xp.cuda.get_current_stream() == ours
     theirs.synchronize()
     assert_equal(sim, dweight, 2 * G)
+
+
+def test_a_read_during_a_capture_of_torchs_stream_is_refused_by_name(sim, monkeypatch):
+    total, (theirs,) = on(sim, G), streams(sim, 1)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: theirs)
+    monkeypatch.setattr(torch_private, "raw_stream", lambda device: theirs.ptr)
+    theirs.begin_capture()
+    with pytest.raises(RuntimeError, match="cannot be read while"):
+        backend_for(0, torch=True).download(total)
+    theirs.end_capture()  # which would raise if the read had ruined it

@@ -5,9 +5,7 @@ be on cuda:0, goes through all of cuaccum's CUDA code and the PTX that ships.
 """
 
 import weakref
-from bisect import insort
 from contextlib import suppress
-from operator import attrgetter
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,7 +14,6 @@ import torch
 from cuaccum import arrays, torch_private
 from cuaccum.grads.products import PLANS
 from tests.simulator.standin import Hazard
-from tests.simulator.standin.heap import Allocation
 
 
 def _show(sim, storage):
@@ -24,11 +21,8 @@ def _show(sim, storage):
     start, size = storage.data_ptr(), storage.nbytes()
     with suppress(Hazard):
         return size and sim.find(start, size)
-    allocation = Allocation(0, 0, {})
     layout = {"shape": (size,), "typestr": "|u1", "data": (start, False), "version": 3}
-    allocation.bytes = np.asarray(SimpleNamespace(__array_interface__=layout))[:]
-    allocation.start, allocation.size, allocation.cuts = start, size, (0, size)
-    insort(sim.heap._live, allocation, key=attrgetter("start"))
+    allocation = sim.heap.adopt(np.asarray(SimpleNamespace(__array_interface__=layout)))
     weakref.finalize(storage, sim.heap.release, allocation)
 
 
@@ -59,12 +53,18 @@ def install(sim, monkeypatch):
         weakref.finalize(tensor.untyped_storage(), id, array)  # which keeps the array alive
         return tensor
 
+    def allocate(size, _device):
+        if not size:
+            return torch.empty(0, dtype=torch.uint8)
+        memory = cuda.Memory(size)
+        tensor = torch.from_numpy(sim.find(memory.ptr, size)[1][:])
+        weakref.finalize(tensor.untyped_storage(), id, memory)
+        return tensor
+
     default = SimpleNamespace(__cuda_stream__=lambda: (0, 0))
     monkeypatch.setattr(arrays, "_view_tensor", view)
     monkeypatch.setattr(torch.Tensor, "data_ptr", data_ptr)
     monkeypatch.setattr(torch, "from_dlpack", from_dlpack)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: default)
     monkeypatch.setattr(torch_private, "raw_stream", lambda device: 0)
-    monkeypatch.setattr(
-        torch_private, "allocate", lambda size, _: torch.empty(size, dtype=torch.uint8)
-    )
+    monkeypatch.setattr(torch_private, "allocate", allocate)

@@ -8,7 +8,8 @@ import cupy
 
 from cuaccum.arrays import Dtype
 from cuaccum.backend import Stream
-from cuaccum.cuda.device import Gpu, is_capturing
+from cuaccum.cuda.device import Gpu
+from cuaccum.cuda.driver import on_device
 from cuaccum.cuda.grad_add import blas, tuned
 from cuaccum.cuda.grad_add.choice import KERNELS, choose, obstacle
 from cuaccum.cuda.grad_add.kernels import COLUMNS, MMA, SIMT, WGMMA
@@ -23,7 +24,7 @@ __all__ = [
     "candidates",
     "choose",
     "describe",
-    "record_winner",
+    "record_ranking",
     "tuned",
 ]
 
@@ -46,13 +47,13 @@ class Replay:
 
     def __call__(self, stream: Stream, numbers: Sequence[int]) -> None:
         if cupy.cuda.runtime.getDevice() != self.gpu.index:
-            with cupy.cuda.Device(self.gpu.index):
+            with on_device(self.gpu.index):
                 return self(stream, numbers)
         rounded = tuple(map(and_, map(add, numbers, self._addends), self._masks))
-        self._recipes(self, rounded, is_capturing(stream)).run(stream, numbers)
+        self._recipes(self, rounded).run(stream, numbers)
 
 
-def _recipe(replay: Replay, rounded: tuple[int, ...], capturing: bool) -> Recipe:
+def _recipe(replay: Replay, rounded: tuple[int, ...]) -> Recipe:
     gpu, work = replay.gpu, describe(replay.dtype, replay.jobs, rounded)
     kernel = choose(gpu, work) if replay.kernel == "auto" else _require(replay.kernel, gpu, work)
     recipe = Recipe(gpu)
@@ -74,13 +75,13 @@ def candidates(gpu: Gpu, work: Work) -> tuple[str, ...]:
     return tuple(kernel for kernel in KERNELS if not obstacle(kernel, gpu, work))
 
 
-def record_winner(gpu: Gpu, work: Work, kernel: str) -> None:
-    """Make "auto" take `kernel` for work like this on this model of card, from now on."""
-    if kernel not in KERNELS:
-        raise ValueError(f"kernel must be one of {KERNELS}, not {kernel!r}")
+def record_ranking(gpu: Gpu, work: Work, kernels: Sequence[str]) -> None:
+    """Make "auto" take the first of these that can serve work like this, on this model of card."""
+    if not kernels or not set(kernels) <= set(KERNELS):
+        raise ValueError(f"kernels must each be one of {KERNELS}, not {kernels!r}")
     if not work.products:
         raise ValueError("jobs must hold a product to tune, but none writes a matrix")
-    tuned.record(gpu.name, work, _require(kernel, gpu, work))
+    tuned.record(gpu.name, work, [_require(kernel, gpu, work) for kernel in kernels])
     _SINGLE_RECIPES.cache_clear()
     _GROUP_RECIPES.cache_clear()
 

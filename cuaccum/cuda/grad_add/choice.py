@@ -11,17 +11,17 @@ LARGE = 2**27
 WORTH_REPACKING = 2**22
 # Terms of at most this many rows are bound by the accumulator's traffic, not by arithmetic.
 SHORT_ROWS = {"mma": 512, "simt": 64}
+SHORT_ROWS_FROM_HOPPER = 128  # for "mma", which there reaches only a part of the cores' rate
 
 
 def choose(gpu: Gpu, work: Work) -> str:
     """The kernel for `kernel="auto"`. It follows from shapes and stored results; nothing is timed.
 
-    Ours must be measured to win before they take large products from cuBLAS, and "wgmma" before
-    it takes any.
+    Ours must be measured to win before they take long products from cuBLAS.
     """
-    winner = tuned.winner(gpu.name, work)
-    if winner in KERNELS and not obstacle(winner, gpu, work):
-        return winner
+    for kernel in tuned.ranking(gpu.name, work):
+        if kernel in KERNELS and not obstacle(kernel, gpu, work):
+            return kernel
 
     terms = outputs = multiply_adds = 0
     for product in work.products:
@@ -32,8 +32,13 @@ def choose(gpu: Gpu, work: Work) -> str:
     ours = "simt" if obstacle("mma", gpu, work) else "mma"
 
     large = multiply_adds >= LARGE * terms > 0
+    short_rows = SHORT_ROWS[ours]
+    if large and not obstacle("wgmma", gpu, work):
+        ours = "wgmma"
+    elif ours == "mma" and 90 <= gpu.arch < 120:
+        short_rows = SHORT_ROWS_FROM_HOPPER
     # Here one launch that touches each accumulator once beats a call for each term.
-    short_group = terms > 1 and multiply_adds <= SHORT_ROWS[ours] * outputs
+    short_group = terms > 1 and multiply_adds <= short_rows * outputs
     if large and not short_group and not obstacle("cublas", gpu, work):
         return "cublas"
     if multiply_adds < WORTH_REPACKING * terms and not all(map(repack.is_packed, work.products)):

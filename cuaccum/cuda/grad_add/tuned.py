@@ -1,4 +1,4 @@
-"""The kernels that won when timed, kept in the user's cache: a JSON file for each card model."""
+"""Kernels in order of measured speed, in the user's cache: a JSON file for each card model."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _VERSION = 1
 
 
 def shape_class(work: Work) -> str:
-    """Names the calls that share a winner: those alike once sizes round up to powers of two."""
+    """Names the calls that share a ranking: those alike once sizes round up to powers of two."""
     largest = max(work.products, key=lambda it: it.p * it.q * sum(term[2] for term in it.terms))
     terms = len(largest.terms)
     rows = sum(term[2] for term in largest.terms) // max(terms, 1)
@@ -34,20 +34,21 @@ def path(card: str) -> Path:
 
 
 @cache
-def winners(card: str) -> dict[str, str]:
-    """Kernel names by shape class. A process reads the file once."""
-    return _read(path(card))
+def rankings(card: str) -> dict[str, list[str]]:
+    """Kernel names by shape class, the fastest first. A process reads the file once."""
+    return {shapes: names.split() for shapes, names in _read(path(card)).items() if names.strip()}
 
 
-def winner(card: str, work: Work) -> str | None:
-    known = winners(card)
-    return known.get(shape_class(work)) if known and work.products else None
+def ranking(card: str, work: Work) -> list[str]:
+    known = rankings(card)
+    return known.get(shape_class(work), []) if known and work.products else []
 
 
-def record(card: str, work: Work, kernel: str) -> None:
-    content = {"version": _VERSION, "winners": _read(path(card)) | {shape_class(work): kernel}}
+def record(card: str, work: Work, kernels: list[str]) -> None:
+    new = {shape_class(work): " ".join(kernels)}
+    content = {"version": _VERSION, "winners": _read(path(card)) | new}
     user_cache.write(path(card), json.dumps(content, indent=1, sort_keys=True).encode())
-    winners.cache_clear()
+    rankings.cache_clear()
 
 
 def _read(file: Path) -> dict[str, str]:

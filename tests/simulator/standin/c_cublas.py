@@ -2,7 +2,7 @@
 
 import ctypes
 from contextlib import contextmanager
-from ctypes import POINTER, c_int, c_void_p
+from ctypes import POINTER, c_int, c_size_t, c_void_p
 from types import SimpleNamespace
 from unittest import mock
 
@@ -22,6 +22,7 @@ FUNCTIONS = {
     "cublasCreate_v2": (_create, POINTER(c_void_p)),
     "cublasSetMathMode": (cublas.setMathMode, c_void_p, c_int),
     "cublasSetStream_v2": (cublas.set_stream, c_void_p, c_void_p),
+    "cublasSetWorkspace_v2": (cublas.set_workspace, c_void_p, c_void_p, c_size_t),
     "cublasGemmEx": (
         cublas.gemm, c_void_p, *[c_int] * 5, c_void_p, *_MATRIX, *_MATRIX, c_void_p, *_MATRIX,
         c_int, c_int,

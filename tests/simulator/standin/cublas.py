@@ -61,6 +61,7 @@ class _Handle:
     pointer_mode: int = CUBLAS_POINTER_MODE_HOST
     math_mode: int = CUBLAS_DEFAULT_MATH
     stream: int = 0
+    workspace: tuple[int, int] | None = None
 
 
 def require():
@@ -83,6 +84,7 @@ def _state(handle):
 def create():
     machine = current()
     with machine.lock:
+        machine.refuse_in_strict_capture("cublasCreate")
         handle = len(machine.cublas_handles) + 1
         machine.cublas_handles[handle] = _Handle(runtime.getDevice())
     return handle
@@ -159,7 +161,14 @@ def gemmEx(
 
 
 def set_stream(handle, stream):
-    _state(handle).stream = stream or 0
+    state = _state(handle)
+    state.stream, state.workspace = stream or 0, None
+
+
+def set_workspace(handle, address, size):
+    if address % 256:
+        raise CUBLASError(_INVALID_VALUE, "a workspace must start on a multiple of 256 bytes")
+    _state(handle).workspace = address, size
 
 
 def gemm(
@@ -167,7 +176,8 @@ def gemm(
     computeType, algo,
 ):  # fmt: skip
     state = _state(handle)
-    if current().timeline(state.stream).capture:
+    workspace = state.workspace
+    if current().timeline(state.stream).capture and not workspace:
         raise Hazard("cuBLAS allocates in a capture, as it has been given no workspace")
     if state.device != runtime.getDevice():
         raise Hazard(f"the cuBLAS handle is of device {state.device}, which is not current")
@@ -190,8 +200,16 @@ def gemm(
     if Atype == _BF16 and int(current().arch) < 80:
         raise CUBLASError(_ARCH_MISMATCH, "bfloat16 needs sm_80")
 
+    narrow = np.dtype(_DTYPES[Ctype]).itemsize < np.dtype(sum_dtype).itemsize
+    if narrow and not state.math_mode & _DISALLOW_REDUCED_PRECISION_REDUCTION:
+        raise Hazard("in this math mode cuBLAS may round partial sums to the 16-bit output's type")
+
     def run(timeline):
         uses = []
+        if workspace:
+            allocation, scratch = current().find(*workspace)
+            scratch[:256] = 0x5A
+            uses.append(Use(allocation, scratch, True, 0))
         a = _matrix(A, _DTYPES[Atype], *a_shape, lda, uses).astype(sum_dtype)
         b = _matrix(B, _DTYPES[Btype], *b_shape, ldb, uses).astype(sum_dtype)
         c = _matrix(C, _DTYPES[Ctype], m, n, ldc, uses, writes=True)

@@ -44,10 +44,36 @@ def _exchange_capture_mode(mode):
     return SUCCESS
 
 
+@ctypes.CFUNCTYPE(c_int, c_void_p, POINTER(c_int), POINTER(c_uint64), *[c_void_p] * 3)
+def _capture_info(stream, status, number, graph, dependencies, count):
+    capture = current().timeline(stream or 0).capture
+    status[0] = bool(capture)
+    if capture:
+        number[0] = capture.number
+    return SUCCESS
+
+
+@ctypes.CFUNCTYPE(c_int, POINTER(c_void_p))
+def _get_context(context):
+    thread = current().thread
+    context[0] = 1 + thread.device if thread.has_context else None
+    return SUCCESS
+
+
+@ctypes.CFUNCTYPE(c_int, c_void_p)
+def _set_context(context):
+    thread = current().thread
+    thread.device, thread.has_context = (context or 1) - 1, bool(context)
+    return SUCCESS
+
+
 # Each with the CUDA version that added it.
 _FUNCTIONS = {
     b"cuTensorMapEncodeTiled": (_encode_tiled, 12000),
     b"cuThreadExchangeStreamCaptureMode": (_exchange_capture_mode, 10010),
+    b"cuStreamGetCaptureInfo": (_capture_info, 11030),
+    b"cuCtxGetCurrent": (_get_context, 4000),
+    b"cuCtxSetCurrent": (_set_context, 4000),
 }
 
 

@@ -119,6 +119,14 @@ class Heap:
         insort(self._live, allocation, key=_start)
         return allocation
 
+    def adopt(self, host):
+        """Makes bytes that are already there an allocation of the first device."""
+        allocation = Allocation(0, 0, {})
+        allocation.bytes, allocation.start = host[:], address_of(host)
+        allocation.size, allocation.cuts = host.size, (0, host.size)
+        insort(self._live, allocation, key=_start)
+        return allocation
+
     def release(self, allocation):
         """Only takes a note, because the garbage collector calls it at any moment."""
         self._released.append(allocation)

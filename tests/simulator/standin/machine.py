@@ -78,6 +78,7 @@ class Machine:
         self.nccl_groups = {}
         self.pinned = []
         self.pinned_reads = []  # (clock, host bytes, their copy), of uploads that may still run
+        self.contexts = set()  # the devices that have been given one
         self.ticks = 0
         self._counts = []
         self._default_streams = [Timeline(0, device, blocking=True) for device in range(devices)]

@@ -121,6 +121,8 @@ def swapped_in():
     try:
         yield modules["cupy"]
     finally:
+        if device := sys.modules.get("cuaccum.cuda.device"):
+            device.USED_STREAMS.clear()  # or a finalizer would use them on the next simulator
         _take_out()
         sys.modules.update(outer)
         if "cuaccum.cuda" in outer:

@@ -6,6 +6,7 @@ its ticks that is certain to be over on a real GPU too, so a missing wait shows 
 
 import threading
 from dataclasses import dataclass, field
+from itertools import count
 
 
 class Clock(dict):
@@ -45,8 +46,10 @@ class Timeline:
 class Capture:
     """A graph being recorded. Each stream that joins it becomes a branch with its own clock."""
 
+    _numbers = count(1)
+
     def __init__(self, origin, mode):
-        self.origin = origin
+        self.origin, self.number = origin, next(self._numbers)
         self.mode, self.thread = mode, threading.get_ident()
         self.nodes = []
         self.branches = {}

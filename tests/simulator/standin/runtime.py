@@ -47,6 +47,7 @@ def getDevice():
 def setDevice(device):
     thread = current().thread
     thread.device, thread.has_context = _checked(device), True
+    current().contexts.add(thread.device)
 
 
 def deviceSynchronize():
