@@ -16,8 +16,7 @@ from cuaccum.optim.result import StepResult
 from cuaccum.optim.rules import SGD, Adam, Adamax, AdamW, DecayedAdagrad, Lamb, Lars
 from cuaccum.optim.scaler import LossScaler
 from cuaccum.optim.stateless import lamb_step
-from cuaccum.tape import Tape
-from cuaccum.variable import Variable
+from cuaccum.tape import Tape, Variable
 
 __all__ = [
     "SGD",

@@ -18,8 +18,19 @@ Extent = tuple[int, int, bool, str]  # start, stop, whether it is written, and i
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
+def plain(name: str, value: Any) -> Any:
+    """A 0-d array's present value, for which the host waits. Anything else stays as it is."""
+    if type(value) in (float, int, bool) or not hasattr(value, "__dlpack__"):
+        return value
+    found = typed_view(name, value, (*FLOATS, FLOAT64, *INTEGERS), written=False)
+    if found.array.ndim:
+        raise TypeError(f"{name} must be a number, not an array of shape {found.array.shape}")
+    return backend_for(found.device).download(found.array).item()
+
+
 def number(name: str, value: Any, interval: str = "(-inf, inf)") -> float:
-    """`value` as a float that fp32 can hold, in an interval written like "[0, 1)"."""
+    """A number or 0-d array as a float that fp32 can hold, in an interval such as "[0, 1)"."""
+    value = plain(name, value)
     if not isinstance(value, Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     low, high = map(float, interval[1:-1].split(","))

@@ -17,6 +17,7 @@ FLOAT16: Dtype = np.dtype(np.float16)
 BFLOAT16: Dtype = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: Dtype = np.dtype(np.float32)
 FLOAT64: Dtype = np.dtype(np.float64)
+BOOL: Dtype = np.dtype(np.bool_)
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32)
 INTEGERS: tuple[Dtype, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in "1248")
 DTYPE_CODES = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, FLOAT64: 3}  # how kernels name them
@@ -59,6 +60,10 @@ def view(name: str, value: object) -> View:
         return View(native, native.device.id, True, "native")
     if torch and isinstance(value, torch.Tensor):
         return _view_tensor(name, value, torch)
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} is a JAX tracer, which has no values: call cuaccum outside jit, grad and vmap"
+        )
     if hasattr(value, "__dlpack__"):
         return _view_dlpack(name, value)
     raise TypeError(
@@ -77,7 +82,7 @@ def import_cupy() -> Any:
     return cupy
 
 
-_TORCH_DTYPES = {f"torch.{dtype.name}": dtype for dtype in (*DTYPE_CODES, *INTEGERS)}
+_TORCH_DTYPES = {f"torch.{dtype.name}": dtype for dtype in (*DTYPE_CODES, *INTEGERS, BOOL)}
 
 
 def _has_memory(tensor: Any) -> bool:
@@ -119,15 +124,17 @@ def _view_tensor(name: str, tensor: Any, torch: Any) -> View:
 
 
 def _view_dlpack(name: str, value: Any) -> View:
-    kind, index = value.__dlpack_device__()
-    if kind in dlpack.HOST_DEVICES:
-        array = dlpack.to_numpy(value)
-        return View(array, CPU, array.flags.writeable, "dlpack")
+    with dlpack.explaining(name, value):
+        kind, index = value.__dlpack_device__()
+        if kind in dlpack.HOST_DEVICES:
+            array = dlpack.share(dlpack.to_numpy, value)
+            return View(array, CPU, array.flags.writeable, "dlpack")
     if kind not in dlpack.CUDA_DEVICES:
         raise ValueError(f"{name} must be on the CPU or an NVIDIA GPU, not DLPack device {kind}")
     cupy = import_cupy()
-    with cupy.cuda.Device(index):
-        return View(cupy.from_dlpack(value), index, not _is_immutable(value), "dlpack")
+    with cupy.cuda.Device(index), dlpack.explaining(name, value):
+        array = dlpack.share(cupy.from_dlpack, value)
+    return View(array, index, not _is_immutable(value), "dlpack")
 
 
 @cache

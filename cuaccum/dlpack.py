@@ -1,6 +1,8 @@
-"""Host DLPack arrays as NumPy arrays, bfloat16 included, which NumPy itself refuses."""
+"""DLPack imports, with what producers and NumPy refuse: tensors in autograd, and bfloat16."""
 
 import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ml_dtypes
@@ -44,3 +46,23 @@ def to_numpy(producer: Any) -> np.ndarray[Any, Any]:
     relabelled: Any = _Relabelled(producer)
     array = np.from_dlpack(relabelled)
     return array.view(ml_dtypes.bfloat16) if relabelled.was_bfloat16 else array
+
+
+def share(consumer: Callable[[Any], Any], producer: Any) -> Any:
+    """A tensor that needs a gradient refuses to be exported, but its detached twin does not."""
+    try:
+        return consumer(producer)
+    except BufferError:
+        if not hasattr(producer, "detach"):
+            raise
+    return consumer(producer.detach())
+
+
+@contextmanager
+def explaining(name: str, producer: Any) -> Iterator[None]:
+    """Neither side of an exchange knows which argument it is refusing."""
+    try:
+        yield
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        dtype = f", of dtype {producer.dtype}," if hasattr(producer, "dtype") else ""
+        raise TypeError(f"{name}{dtype} cannot be shared through DLPack: {error}") from error

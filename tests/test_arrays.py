@@ -20,7 +20,19 @@ class Foreign:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
-@pytest.mark.parametrize("wrap", [lambda tensor: tensor, Foreign], ids=["torch", "dlpack"])
+class InAutograd(Foreign):
+    """As Paddle's tensors: while it needs a gradient, only its detached twin can be exported."""
+
+    def __init__(self, array):
+        self.__dlpack_device__, self.detach = array.__dlpack_device__, lambda: Foreign(array)
+
+    def __dlpack__(self, **options):
+        raise BufferError("this tensor needs a gradient")
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda tensor: tensor, Foreign, InAutograd], ids=["torch", "dlpack", "in autograd"]
+)
 @pytest.mark.parametrize("dtype", TORCH_FLOATS, ids=str)
 def test_tensors_are_shared_not_copied(dtype, wrap):
     x, dy = torch.tensor(X.T, dtype=dtype).contiguous().T, torch.tensor(DY, dtype=dtype)
@@ -46,10 +58,55 @@ def test_jax_arrays_are_inputs_only(dtype):
         ca.unscale([x], 2)
 
 
-def test_a_dlpack_array_on_a_gpu(gpu):
+def test_what_jax_cannot_share_is_refused_by_name():
+    import jax
+
+    x = X.astype(FP32)
+    with jax.default_device(jax.devices("cpu")[0]):
+        for dtype in "float8_e4m3fn", "int4", "complex64", "int32":
+            with pytest.raises(TypeError, match=f"dy( has|, of) dtype {dtype}"):
+                ca.linear_grad_add(x, jax.numpy.ones((2, 2), dtype))
+        for transform in jax.jit, jax.grad, jax.vmap:
+            with pytest.raises(TypeError, match="dy is a JAX tracer"):
+                transform(lambda dy: ca.linear_grad_add(x, dy))(x)
+        with pytest.raises(TypeError, match="lr is a JAX tracer"):
+            jax.jit(lambda lr: ca.SGD([ca.Parameter(x)], lr))(0.5)
+        deleted = jax.numpy.ones((2, 2))
+    deleted.delete()
+    with pytest.raises(TypeError, match=r"^dy.* cannot be shared"):
+        ca.linear_grad_add(x, deleted)
+
+
+@pytest.mark.parametrize("wrap", [Foreign, InAutograd])
+def test_a_dlpack_array_on_a_gpu(gpu, wrap):
     dweight = on(gpu, G)
-    ca.linear_grad_add(Foreign(on(gpu, X, "bfloat16")), on(gpu, DY, "bfloat16"), Foreign(dweight))
+    ca.linear_grad_add(wrap(on(gpu, X, "bfloat16")), on(gpu, DY, "bfloat16"), wrap(dweight))
     assert gpu.host(dweight).tolist() == (2 * G).tolist()
+
+
+def test_a_rate_may_be_any_0_d_array(device):
+    import jax
+    import optax
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        scheduled = optax.linear_schedule(1.0, 0.0, 4)(jax.numpy.array(3))
+    tensor = torch.tensor(0.25, requires_grad=True)
+    for rate in scheduled, tensor, on(device, 0.25, "bfloat16"), InAutograd(on(device, 0.25)):
+        p, one = ca.Parameter(on(device, [0])), on(device, [1])
+        opt = ca.SGD([p], lr=rate)
+        for change in lambda: None, lambda: setattr(opt, "lr", rate):  # noqa: B023
+            change()
+            p.accumulate(one)
+            opt.step()
+        assert (device.host(p.data).tolist(), opt.lr) == ([-0.5], 0.25)
+
+    for rate, error, message in [
+        (on(device, [0.25]), TypeError, r"lr must be a number, not an array of shape \(1,\)"),
+        (on(device, 1, bool), TypeError, "lr has dtype bool"),
+        (on(device, np.nan), ValueError, "lr must be in"),
+    ]:
+        with pytest.raises(error, match=message):
+            opt.lr = rate
 
 
 def test_a_lazily_negated_tensor_has_its_sign():

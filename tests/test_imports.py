@@ -14,7 +14,7 @@ LAYERS = [  # lowest first, as in docs/architecture.md
     {"arguments"},
     {"dist"},
     {"grads"},
-    {"optim", "variable"},
+    {"optim"},
     {"tape", "checkpoint"},
     {"__init__"},
     {"torch", "testing"},

@@ -30,6 +30,9 @@ class TorchOps:
         staticmethod, (functional.gelu, functional.embedding, functional.mse_loss)
     )
 
+    def op(self, function, *inputs):
+        return function(*inputs)[0]
+
     def linear(self, x, weight, bias=None, layout="in_out"):
         return functional.linear(x, weight.T if layout == "in_out" else weight, bias)
 
@@ -53,13 +56,17 @@ SHAPES = {
 }
 
 
+def multiply(a, b):
+    return a * b, lambda dy: (dy * b, dy * a)
+
+
 def model(ops, p, tokens, labels, extra):
     """Every op, with a tied weight, a layer used twice, a broadcast and a fork."""
     h = ops.add(ops.add(ops.embedding(tokens, p["table"]), p["position"]), extra)
     inner = ops.gelu(ops.linear(ops.layer_norm(h, p["gain"], p["shift"]), p["up"], p["up_bias"]))
     h = ops.add(h, ops.linear(inner, p["down"], layout="out_in"))
     h = ops.linear(ops.tanh(ops.linear(ops.layer_norm(h), p["square"])), p["square"])
-    fit = ops.mse(ops.reshape(ops.relu(h), (-1, 8)), p["target"])
+    fit = ops.mse(ops.op(multiply, ops.reshape(ops.relu(h), (-1, 8)), p["target"]), p["target"])
     return ops.add(ops.cross_entropy(ops.linear(h, p["table"], layout="out_in"), labels), fit)
 
 
@@ -183,13 +190,18 @@ def test_frozen_parameters_get_nothing(device):
 
 
 def test_backward_runs_once_and_frees_the_activations(device):
-    tape, w = ca.Tape(), parameter(device, X)
-    hidden = tape.tanh(tape.linear(on(device, X), w))
-    loss, saved = tape.mse(tape.linear(hidden, w), on(device, X)), weakref.ref(hidden.data)
+    tape, w, saved = ca.Tape(), parameter(device, X), []
+
+    def square(x):
+        saved.append(weakref.ref(x))
+        return x * x, lambda dy: 2 * x * dy
+
+    hidden = tape.op(square, tape.linear(on(device, X), w))
+    loss = tape.mse(tape.linear(hidden, w), on(device, X))
     del hidden
-    assert saved() is not None
+    assert saved[0]() is not None
     tape.backward(loss)
-    assert saved() is None
+    assert saved[0]() is None
     for again in lambda: tape.backward(loss), lambda: tape.relu(loss):
         with pytest.raises(RuntimeError, match="has run backward already"):
             again()
@@ -250,3 +262,74 @@ def test_a_loss_converts_to_a_float_and_describes_itself(device):
     loss = ca.Tape().mse(on(device, [1, 3]), on(device, [0, 0]))
     assert float(loss) == 5
     assert repr(loss) == "Variable(shape=(), float32)"
+
+
+def test_an_op_may_work_in_place_and_reuse_its_buffers(device):
+    w, x = parameter(device, [1, 2]), on(device, [3, 4])
+    result, grad = on(device, [0, 0]), on(device, [0, 0])
+
+    def double(a):
+        def route(dy):
+            dy *= 2
+            grad[...] = dy
+            return grad
+
+        a *= 2
+        result[...] = a
+        return result, route
+
+    tape = ca.Tape()
+    watched = tape.watch(x)
+    twice, four_times = tape.op(double, w), tape.op(double, tape.op(double, watched))
+    total = tape.add(twice, four_times)  # both branches get the same dy
+    tape.backward(total, grad=on(device, [1, 1]))
+    grad.fill(0)
+    assert_equal(device, total.data, [14, 20])
+    assert_equal(device, w.data, [1, 2])
+    assert_equal(device, w.main_grad, [2, 2])
+    assert_equal(device, watched.grad, [4, 4])
+
+
+def test_an_op_takes_masks_and_may_give_no_gradient(device):
+    def masked(x, mask, ignored):
+        return x.astype(FP64) * mask, lambda dy: [dy * mask, None, None]
+
+    tape, w, ignored = ca.Tape(), parameter(device, [1, 2], BF16), parameter(device, [0])
+    y = tape.op(masked, w, on(device, [1, 0], bool), ignored)
+    tape.backward(y, grad=on(device, [1 + 2**-20, 1]))
+    assert (y.data.dtype, ignored.main_grad) == (FP32, None)
+    assert_equal(device, w.main_grad, [1 + 2**-20, 0])
+
+
+def test_a_wrong_op_is_named(device):
+    w, x = parameter(device, X), on(device, X)
+    for route, error, message in [
+        (lambda dy: dy, ValueError, "wrong must give .* each of its 2 inputs, but gave 1"),
+        (lambda dy: (dy, dy, None), ValueError, "but gave 3"),
+        (lambda dy: (dy, dy[0]), ValueError, r"input 1 of wrong has shape \(2,\), but .*\(2, 2\)"),
+        (lambda dy: (dy, 1.0), TypeError, "gradient for input 1 of wrong must be a NumPy"),
+        (lambda dy: (dy, dy > 0), TypeError, "gradient for input 1 of wrong has dtype bool"),
+    ]:
+
+        def wrong(a, b, route=route):
+            return a, route
+
+        tape = ca.Tape()
+        with pytest.raises(error, match=message):
+            tape.backward(tape.op(wrong, w, x), grad=x)
+        assert w.main_grad is None
+
+    for arguments, message in [
+        ((x, x), "function must be callable"),
+        ((multiply,), "multiply needs at least one input"),
+        ((multiply, x, 2.0), "input 1 of multiply must be a NumPy"),
+        ((lambda a: a, x), "must return its result and a function"),
+        ((lambda a: (a > 0, print), x), "the result of <lambda> has dtype bool"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            ca.Tape().op(*arguments)
+
+
+def test_an_op_cannot_leave_its_device(gpu):
+    with pytest.raises(ValueError, match="result of <lambda> is on cpu, but the tape is on cuda"):
+        ca.Tape().op(lambda a: (X, print), on(gpu, X))

@@ -48,7 +48,7 @@ class WeightGradStore:
 
     def __init__(self) -> None:
         self._batches = deque([_Batch()])  # the last is the open one
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()  # taken before any of the sums' locks
 
     def __len__(self) -> int:
         return len(self._batches) - 1
@@ -94,18 +94,18 @@ class WeightGradStore:
         stamps = [p.sums.expect(p.index, self) for p in targets if p]
         place = backend, backend.stream(), versions, stamps, product.borrowed
         entry = _Entry(x, dy, targets[0], targets[1], layout, *place)
-        with self._lock:
+        with self.lock:
             self._batches[-1].entries.append(entry)
 
     def flush(self) -> None:
         """Close the open batch, even if it is empty."""
-        with self._lock:
+        with self.lock:
             _mark_ready(self._batches[-1])
             self._batches.append(_Batch())
 
     def pop(self) -> None:
         """Add the oldest closed batch to its `main_grad`s, with the bits of immediate calls."""
-        with SignalsHeld(), self._lock:
+        with SignalsHeld(), self.lock:
             batch = self._batches[0]
             if not len(self):
                 hint = ": call flush() to close the open one" if batch.entries else ""
@@ -122,7 +122,7 @@ class WeightGradStore:
 
         The sums may round differently from those of `pop`.
         """
-        with SignalsHeld(), self._lock:
+        with SignalsHeld(), self.lock:
             batches = self._batches
             _refuse_changed([entry for batch in batches for entry in batch.entries])
             _mark_ready(batches[-1])
@@ -140,7 +140,7 @@ class WeightGradStore:
 
     def clear(self) -> None:
         """Drop all that waits."""
-        with self._lock:
+        with self.lock:
             self._batches = deque([_Batch()])
 
     def __del__(self) -> None:

@@ -1,131 +1,33 @@
-"""A small reverse-mode autograd tape. Each op has its derivative beside its forward rule.
+"""The tape's own ops, each with its derivative beside its forward rule.
 
 Ops compute in fp32 and round their result to their input's dtype. A gradient has the dtype of its
-value, as in other frameworks, except that Parameters' gradients go straight into fp32.
+value, as in other frameworks, except that Parameters' gradients go straight into fp32. The caller
+can write to any result's `data`, so derivatives read no result, and inputs only through `_keep`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from cuaccum.arguments import Arguments, as_fp32, expect_shape, number
-from cuaccum.arrays import FLOAT32, FLOAT64, FLOATS, INTEGERS, Array
+from cuaccum import arrays
+from cuaccum.arguments import copied, expect_shape, number
+from cuaccum.arrays import FLOAT32, INTEGERS, Array
 from cuaccum.backend import Backend
-from cuaccum.grads.deferred import WeightGradStore
 from cuaccum.grads.parameter import Parameter
 from cuaccum.grads.products import Product, as_rows, weight_shape
-from cuaccum.grads.sums import Sums
-from cuaccum.variable import Node, Variable
+from cuaccum.tape.recorder import Recorder
+from cuaccum.tape.variable import Variable
 
 
-class Tape:
+class Tape(Recorder):
     """Records ops, then runs their derivatives once, last first.
 
-    An op's `x` is an fp16, bf16 or fp32 array, a Parameter, or an earlier op's result. Arrays must
-    not change until `backward` has run.
+    An op's `x` is an fp16, bf16 or fp32 array, a Parameter, or an earlier op's result. `backward`
+    uses the values that an op's inputs and weights had at its call, or raises. For that the tape
+    copies those that it will read again, unless they cannot change or torch counts their changes.
+    `copy=True` always copies, and `copy=False` is a promise to change none of them.
     """
-
-    def __init__(self) -> None:
-        self._token = object()  # nodes name their tape by this, so there is no reference cycle
-        self._records: list[tuple[Node, Callable[[Array], None]]] = []
-        self._stores: list[WeightGradStore] = []  # holds one during a split backward
-        self._backend: Backend | None = None
-        self._weights: list[tuple[Parameter, Sums, int]] = []  # and their step counts
-        self._finished = False
-
-    def _call(self) -> Arguments:
-        if self._finished:
-            raise RuntimeError(
-                "this tape has run backward already: record the next pass on a new one"
-            )
-        call = Arguments()
-        if self._backend:
-            call.place("the tape", self._backend.index, self._backend.torch)
-        return call
-
-    @contextmanager
-    def _running(self, call: Arguments) -> Iterator[Backend]:
-        # An overflow is no mistake here: it is how a loss scaler finds its scale.
-        with call.running() as backend, np.errstate(all="ignore"):
-            yield backend
-        self._backend = backend
-
-    def _input(self, call: Arguments, name: str, x: Any) -> tuple[Array, Node]:
-        if isinstance(x, Variable):
-            if x.node.tape is not self._token:
-                raise ValueError(f"{name} is from another tape: pass its .data, or watch that")
-            return x.data, x.node
-        if isinstance(x, Parameter):
-            data = self._weight(call, name, x, ndim=None)
-            return data, Node(self._token, data.dtype, x.requires_grad, x)
-        data = call.read(name, x, (*FLOATS, FLOAT64))
-        return data, Node(self._token, data.dtype, needed=False)
-
-    def _weight(self, call: Arguments, name: str, parameter: Any, ndim: int | None = 1) -> Array:
-        if not isinstance(parameter, Parameter):
-            raise TypeError(f"{name} must be a Parameter, not {type(parameter).__name__}")
-        array, sums = call.join(name, parameter.view), parameter.sums
-        if ndim not in (None, array.ndim):
-            raise ValueError(f"{name} has shape {array.shape}, but must be {ndim}-D")
-        self._weights.append((parameter, sums, sums.steps))
-        return array
-
-    def _record(self, data: Array, needed: bool, derive: Callable[[Array], None]) -> Variable:
-        node = Node(self._token, data.dtype, needed)
-        if needed:
-            self._records.append((node, derive))
-        return Variable(data, node)
-
-    def watch(self, array: Any) -> Variable:
-        """Use `array` as an input whose `.grad`, of its shape and dtype, `backward` will set."""
-        call = self._call()
-        data = call.read("array", array)
-        node = Node(self._token, data.dtype, needed=True)
-        node.watched = True
-        with self._running(call):
-            return Variable(data, node)
-
-    def backward(
-        self,
-        output: Variable,
-        scale: Any = 1.0,
-        store: WeightGradStore | None = None,
-        *,
-        grad: Any = None,
-    ) -> None:
-        """Add the gradients of `scale * output` to the Parameters' `main_grad`s.
-
-        `output` is a 0-d loss, or has any shape if `grad` gives its gradient. `scale` is a number
-        or a device scalar. With a `store`, linear layers put their weight and bias gradients there.
-        """
-        call = self._call()
-        if not isinstance(output, Variable):
-            raise TypeError(f"output must be the result of an op, not {type(output).__name__}")
-        if not isinstance(store, WeightGradStore | None):
-            raise TypeError(f"store must be a WeightGradStore or None, not {type(store).__name__}")
-        data, node = self._input(call, "output", output)
-        scale = call.scalar("scale", scale)
-        if grad is not None:
-            grad = call.read("grad", grad, (*FLOATS, FLOAT64))
-            expect_shape("grad", grad, data.shape, "like output")
-        elif data.ndim:
-            raise ValueError(f"output has shape {data.shape}: give a 0-d loss, or its grad=")
-        for parameter, sums, steps in self._weights:
-            if sums.steps != steps and parameter.requires_grad:
-                raise RuntimeError(f"{parameter} has been through a step since the forward pass")
-        self._finished = True
-        self._stores += [] if store is None else [store]
-        with self._running(call) as backend:
-            start = backend.xp.ones((), FLOAT32) if grad is None else backend.cast(grad, FLOAT32)
-            node.add(backend, start * as_fp32(backend, scale))
-            while self._records:
-                node, derive = self._records.pop()
-                dy, node.grad = node.grad, None
-                if dy is not None:
-                    derive(dy)
-        self._stores.clear()
 
     def linear(
         self, x: Any, weight: Parameter, bias: Parameter | None = None, *, layout: str = "in_out"
@@ -134,11 +36,10 @@ class Tape:
 
         `weight` is [in, out], or [out, in] with `layout="out_in"`.
         """
-        call, stores = self._call(), self._stores
+        call, stores, given = self._call(), self._stores, x
         x, node = self._input(call, "x", x)
         w = self._weight(call, "weight", weight, ndim=2)
         inputs, outputs = weight_shape(w.shape[0], w.shape[1], layout)
-        w = w if layout == "in_out" else w.T
         expect_shape("x", x, (*x.shape[:-1], inputs), f"for this weight and layout={layout!r}")
         b = None if bias is None else self._weight(call, "bias", bias)
         if b is not None:
@@ -148,16 +49,22 @@ class Tape:
         def derive(dy: Array) -> None:
             if node.needed:
                 wide = bool(node.leaf) or node.grad is not None or node.dtype != w.dtype
-                node.add(backend, _matmul(backend, dy, w.T, None, wide))
-            if stores:
-                stores[0].put(x, dy, weight, bias, layout=layout, copy=False)
+                transposed = _oriented(arrays.view("weight", kept_weight).array, layout).T
+                node.add(backend, _matmul(backend, dy, transposed, None, wide))
+            if trains and stores:
+                stores[0].put(kept_x, dy, weight, bias, layout=layout, copy=False)
             elif trains:
-                Product(x, dy, weight, bias, layout).add()
+                Product(kept_x, dy, weight, bias, layout).add()
 
         with self._running(call) as backend:
-            x = backend.cast(x, w.dtype)
-            y = _matmul(backend, x, w, b, wide=b is not None and b.dtype != w.dtype)
-            return self._record(backend.cast(y, w.dtype), node.needed or trains, derive)
+            rows = backend.cast(x, w.dtype)
+            if trains:
+                kept_x = self._keep(backend, "x", given, x) if rows is x else rows
+            if node.needed:
+                kept_weight = self._keep(backend, "weight", weight, w)
+            wide = b is not None and b.dtype != w.dtype
+            y = backend.cast(_matmul(backend, rows, _oriented(w, layout), b, wide), w.dtype)
+            return self._record(y, derive, [node], trains)
 
     def embedding(self, indexes: Any, weight: Parameter) -> Variable:
         """The rows of `weight` [count, width] at integer `indexes` [...], as [..., width]."""
@@ -167,15 +74,15 @@ class Tape:
 
         def derive(dy: Array) -> None:
             if weight.requires_grad:
-                rows = backend.xp.ascontiguousarray(as_rows(backend.cast(dy, FLOAT32)))
+                rows = backend.xp.ascontiguousarray(spoil(as_rows(backend.cast(dy, FLOAT32))))
                 total, empty = weight.sums.open(weight.index, backend)
                 backend.scatter_rows(total, positions, rows, empty)
                 weight.sums.commit(weight.index)
 
         with self._running(call) as backend:
-            positions = _positions(backend, "indexes", indexes, len(table))
-            y = table[positions].reshape(*indexes.shape, table.shape[1])
-            return self._record(y, weight.requires_grad, derive)
+            positions, spoil = _positions(backend, "indexes", indexes, len(table))
+            y = spoil(table[positions]).reshape(*indexes.shape, table.shape[1])
+            return self._record(y, derive, [], weight.requires_grad)
 
     def layer_norm(
         self,
@@ -214,12 +121,12 @@ class Tape:
             inverse_deviation = 1 / backend.xp.sqrt(_row_mean(normal * normal) + eps)
             normal *= inverse_deviation
             if weight:
-                gain = backend.cast(weight.view.array, FLOAT32)
+                gain = copied(backend, weight.view.array, FLOAT32)
                 y = y * gain
             if bias:
                 y = y + backend.cast(bias.view.array, FLOAT32)
-            needed = node.needed or any(p.requires_grad for p in given.values())
-            return self._record(backend.cast(y, x.dtype), needed, derive)
+            y, trains = backend.cast(y, x.dtype), any(p.requires_grad for p in given.values())
+            return self._record(copied(backend, y) if y is normal else y, derive, [node], trains)
 
     def _activation(
         self, x: Any, rule: Callable[[Backend, Array], tuple[Array, Callable[[Array], Array]]]
@@ -231,8 +138,8 @@ class Tape:
             y, chain = rule(backend, backend.cast(x, FLOAT32))
             return self._record(
                 backend.cast(y, x.dtype),
-                node.needed,
                 lambda dy: node.add(backend, chain(backend.cast(dy, FLOAT32))),
+                [node],
             )
 
     def relu(self, x: Any) -> Variable:
@@ -260,7 +167,8 @@ class Tape:
 
         def rule(backend: Backend, x: Array) -> Any:
             y = backend.xp.tanh(x)
-            return y, lambda dy: dy * (1 - y * y)
+            slope = 1 - y * y
+            return y, lambda dy: dy * slope
 
         return self._activation(x, rule)
 
@@ -285,7 +193,7 @@ class Tape:
         with self._running(call) as backend:
             y = backend.cast(a, FLOAT32) + backend.cast(b, FLOAT32)
             y = backend.cast(y, a.dtype if a.dtype == b.dtype else FLOAT32)
-            return self._record(y, a_node.needed or b_node.needed, derive)
+            return self._record(y, derive, [a_node, b_node])
 
     def reshape(self, x: Any, shape: int | Sequence[int]) -> Variable:
         """`x` in another shape, of which one length may be -1."""
@@ -293,8 +201,8 @@ class Tape:
         x, node = self._input(call, "x", x)
         before = x.shape
         with self._running(call) as backend:
-            y = x.reshape(shape)
-            return self._record(y, node.needed, lambda dy: node.add(backend, dy.reshape(before)))
+            y = self._own(backend, x).reshape(shape)
+            return self._record(y, lambda dy: node.add(backend, dy.reshape(before)), [node])
 
     def cross_entropy(self, logits: Any, labels: Any) -> Variable:
         """The mean loss of `logits` [..., classes] for integer `labels` [...], as 0-d fp32."""
@@ -311,11 +219,12 @@ class Tape:
             node.add(backend, (error * (dloss / len(error))).reshape(shape))
 
         with self._running(call) as backend:
-            xp, z = backend.xp, as_rows(backend.cast(logits, FLOAT32))
-            chosen = xp.arange(len(z)), _positions(backend, "labels", labels, shape[-1])
+            positions, spoil = _positions(backend, "labels", labels, shape[-1])
+            xp, z = backend.xp, spoil(as_rows(backend.cast(logits, FLOAT32)))
+            chosen = xp.arange(len(z)), positions
             z = z - z.max(axis=1, keepdims=True)
             log_p = z - xp.log(xp.exp(z).sum(axis=1, keepdims=True))
-            return self._record(backend.cast(-log_p[chosen].mean(), FLOAT32), node.needed, derive)
+            return self._record(backend.cast(-log_p[chosen].mean(), FLOAT32), derive, [node])
 
     def mse(self, prediction: Any, target: Any) -> Variable:
         """The mean squared difference of two values of one shape, as 0-d fp32."""
@@ -335,7 +244,12 @@ class Tape:
         with self._running(call) as backend:
             error = backend.cast(prediction, FLOAT32) - backend.cast(target, FLOAT32)
             loss = backend.cast((error * error).mean(), FLOAT32)
-            return self._record(loss, node.needed or target_node.needed, derive)
+            return self._record(loss, derive, [node, target_node])
+
+
+def _oriented(weight: Array, layout: str) -> Array:
+    """As [in, out]."""
+    return weight if layout == "in_out" else weight.T
 
 
 def _matmul(backend: Backend, x: Array, w: Array, bias: Array | None, wide: bool) -> Array:
@@ -354,12 +268,23 @@ def _row_mean(x: Array) -> Array:
     return x.sum(axis=-1, keepdims=True) / x.shape[-1]
 
 
-def _positions(backend: Backend, name: str, values: Array, limit: int) -> Array:
-    """A flat int64 copy. The range check waits for a GPU, so a captured graph goes without it."""
-    if values.size and not backend.capturing():
+def _positions(
+    backend: Backend, name: str, values: Array, limit: int
+) -> tuple[Array, Callable[[Array], Array]]:
+    """A flat int64 copy in [0, limit), and a function to put the rows that go with it through.
+
+    The range check waits for a GPU, which a graph cannot. There the function turns the row of a
+    bad value into NaN, so that the loss shows it and the step is skipped.
+    """
+    xp, positions = backend.xp, values.astype(np.int64, order="C").reshape(-1)
+    if backend.capturing():
+        good = (positions >= 0) & (positions < limit)
+        factors = xp.where(good, np.float32(1), np.float32("nan"))[:, None]
+        return positions * good, lambda rows: backend.cast(rows * factors, rows.dtype)
+    if values.size:
         low, high = int(values.min()), int(values.max())
         if low < 0 or high >= limit:
             raise ValueError(
                 f"{name} holds {low if low < 0 else high}, but must be in [0, {limit})"
             )
-    return values.astype(np.int64, order="C").reshape(-1)
+    return positions, lambda rows: rows
