@@ -7,6 +7,9 @@ that back. Multiply the loss by a scale, and all gradients grow with it; the ste
 Too large a scale overflows fp16 at 65504, and the right one moves as the model learns. So a
 LossScaler searches: on an overflow it skips the step and halves the scale, and after a run of
 clean steps it doubles it. bf16 has the range of fp32 and needs none of this.
+
+By default the scale starts at 2^16, doubles after 2000 clean steps, and never falls below 1. This
+lesson starts at 2^42 and doubles after 10, to show in a short run what happens in a long one.
 """
 
 import argparse
@@ -84,7 +87,6 @@ def main(argv=None):
     for power, error in errors.items():
         print(f"2^{power:<4}", f"{error:.1e}" if np.isfinite(error) else "overflow")
 
-    # It starts too high and grows often, to show in a short run what it does in a long one.
     scaler = ca.LossScaler(init_scale=2.0**42, growth_interval=10)
     losses = {"fp32": train(xp, "float32", steps)[0], "fp16": train(xp, "float16", steps)[0]}
     losses["fp16, scaled"], path = train(xp, "float16", steps, scaler)

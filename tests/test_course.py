@@ -1,4 +1,4 @@
-"""Examples 1 to 5, each at a small size with its claim asserted."""
+"""Examples 1 to 5 and 10, each at a small size with its claim asserted."""
 
 import importlib
 import re
@@ -8,6 +8,8 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+
+import cuaccum as ca
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -142,3 +144,40 @@ def test_the_splits_share_no_image(load):
     splits = [images for images, _ in load("digits").load_splits(np).values()]
     assert [len(images) for images in splits] == [1024, 387, 386]
     assert len(np.unique(np.concatenate(splits), axis=0)) == 1797
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        "cpu",
+        pytest.param("sim", marks=pytest.mark.sim(cublas=True)),
+        pytest.param("cuda", marks=pytest.mark.cuda),
+    ],
+    indirect=True,
+)
+def test_attention_has_torchs_gradients_and_learns_from_its_context(device, run):
+    size = "--steps 1 --batch 2 --context 5 --head-width 2"
+    if device.name != "sim":
+        size = "--steps 300 --context 12 --head-width 8"
+    (errors, losses, held_out, bigram), _ = run("10_attention", size)
+    assert len(errors) == 14
+    assert 0 < min(errors.values()) <= max(errors.values()) < 1e-5
+    assert np.isfinite(losses).all()
+    assert device.name == "sim" or held_out < bigram - 0.1
+
+
+def test_the_course_page_shows_every_figure():
+    drawn = {path.stem for path in EXAMPLES.glob("[0-9]*.py") if "save_figure(" in path.read_text()}
+    shown = re.findall(
+        r"!\[.+\]\(figures/(\w+)\.png\)", (EXAMPLES / "README.md").read_text("utf-8")
+    )
+    assert set(shown) == drawn != set()
+
+
+def test_lesson_3_states_the_scalers_defaults(load):
+    scaler, text = ca.LossScaler(), " ".join(load("03_loss_scaling").__doc__.split())
+    claim = (
+        "starts at 2^{:g}, doubles after {growth_interval} clean steps, "
+        "and never falls below {min_scale:g}."
+    )
+    assert claim.format(np.log2(scaler.scale), **scaler.settings) in text
