@@ -19,8 +19,10 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def plain(name: str, value: Any) -> Any:
-    """A 0-d array's present value, for which the host waits. Anything else stays as it is."""
-    if type(value) in (float, int, bool) or not hasattr(value, "__dlpack__"):
+    """With 0-d arrays replaced by their present values, for which the host waits."""
+    if isinstance(value, tuple | list):
+        return tuple(plain(name, item) for item in value)
+    if not hasattr(value, "__dlpack__"):
         return value
     found = typed_view(name, value, (*FLOATS, FLOAT64, *INTEGERS), written=False)
     if found.array.ndim:
@@ -30,7 +32,8 @@ def plain(name: str, value: Any) -> Any:
 
 def number(name: str, value: Any, interval: str = "(-inf, inf)") -> float:
     """A number or 0-d array as a float that fp32 can hold, in an interval such as "[0, 1)"."""
-    value = plain(name, value)
+    if hasattr(value, "__dlpack__"):
+        value = plain(name, value)
     if not isinstance(value, Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     low, high = map(float, interval[1:-1].split(","))

@@ -116,6 +116,14 @@ def test_a_weight_is_copied_once_at_most(kind, copy, copies):
     assert round(held / weight.nbytes) == copies
 
 
+def test_keeping_values_makes_the_host_wait_for_nothing(sim):
+    w, x = parameter(sim, X), on(sim, X)
+    with sim.count() as counted:
+        tape = ca.Tape()
+        tape.backward(tape.mse(tape.linear(tape.linear(tape.watch(x), w), w), x))
+    assert (bool(counted.launches), len(counted.host_waits)) == (True, 0)
+
+
 @pytest.mark.parametrize("change", [torch.Tensor.zero_, torch.Tensor.share_memory_])
 @pytest.mark.parametrize("name", ["x", "weight"])
 def test_a_tensor_that_has_changed_or_moved_is_refused(name, change):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cuaccum.arguments import flag, lists, number
+from cuaccum.arguments import flag, lists, number, plain
 from cuaccum.arrays import FLOAT64, Array
 from cuaccum.backend import Backend, to_device
 from cuaccum.grads.parameter import Parameter
@@ -60,7 +60,7 @@ def _options(group: Group, names: Iterable[str], rule: Rule) -> dict[str, Any]:
                 f"{', '.join([*names, *rule.optional])}"
             )
     options = {name: group[name] for name in (*names, *filter(group.__contains__, rule.optional))}
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in options.items()}
+    return {name: v if type(v) in (float, bool) else plain(name, v) for name, v in options.items()}
 
 
 def make_groups(params: Any, defaults: Mapping[str, Any], rule: Rule) -> list[Group]:

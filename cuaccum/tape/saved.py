@@ -31,9 +31,9 @@ class Saved:
         return tensor
 
     def _copy_weight(self, backend: Backend, parameter: Parameter, array: Array) -> Array:
-        """A layer that is used many times, as in a recurrent network, shares one copy."""
+        """The uses of a layer, as in a recurrent network, share a copy while it still matches."""
         earlier, bits = self._weights.get(parameter), f"u{array.itemsize}"
-        if earlier is not None and not backend.capturing():  # the comparison waits for a GPU
+        if earlier is not None and backend.stream() is None:  # else the host would have to wait
             then, now = (arrays.flat(weight).view(bits) for weight in (earlier, array))
             if (then == now).all():
                 return earlier
