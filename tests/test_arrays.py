@@ -117,6 +117,18 @@ def test_a_rate_may_be_any_0_d_array(device):
             opt.lr = rate
 
 
+def test_a_producers_weight_that_has_moved_is_refused():
+    """As Paddle's does when its layer is cast."""
+    tensor = torch.ones(2)
+    weight = InAutograd(tensor.detach())
+    weight.data_ptr = tensor.data_ptr
+    opt = ca.SGD([ca.Parameter(weight)])
+    opt.step()
+    tensor.data = tensor.half()
+    with pytest.raises(RuntimeError, match="has moved to other memory"):
+        opt.step()
+
+
 def test_a_lazily_negated_tensor_has_its_sign():
     negated = torch.tensor([1 + 2j]).conj().imag
     main = np.zeros(1, FP32)

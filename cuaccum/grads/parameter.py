@@ -33,6 +33,7 @@ class Parameter:
             (view.array.shape, view.array.flags.c_contiguous, view.device, view.owner)
         )
         self.address = arrays.address(view.array)
+        self.can_move = view.array.size > 0 and hasattr(array, "data_ptr")  # torch's and Paddle's
         self.requires_grad = requires_grad
 
     def __reduce__(self) -> Any:
@@ -42,8 +43,7 @@ class Parameter:
 
     def refuse_if_moved(self) -> None:
         """torch can give a tensor new memory and free the old, as `share_memory_` does."""
-        is_tensor = self.view.owner == "torch" and self.view.array.size
-        if is_tensor and self._data.data_ptr() != self.address:
+        if self.can_move and self._data.data_ptr() != self.address:
             raise RuntimeError(
                 f"the tensor of {self} has moved to other memory: move it before you wrap it "
                 "in a Parameter, or use cuaccum.torch's optimizers, which follow"

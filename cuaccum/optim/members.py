@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cuaccum import arrays
-from cuaccum.arguments import Arguments, Extent, refuse_overlaps
+from cuaccum.arguments import Arguments, Extent, plain, refuse_overlaps
 from cuaccum.backend import Backend
 from cuaccum.grads.parameter import Parameter
 from cuaccum.optim.groups import Group
@@ -68,7 +68,7 @@ def facts_of(groups: Sequence[Group], options: Mapping[str, Any]) -> dict[str, o
     """What data-parallel ranks must have alike."""
     facts: dict[str, object] = {"the group sizes": [len(group["params"]) for group in groups]}
     for i, group in enumerate(groups):
-        facts |= {f"{name} of group {i}": group[name] for name in options}
+        facts |= {f"{name} of group {i}": plain(name, group[name]) for name in options}
     for i, p in enumerate(p for group in groups for p in group["params"]):
         facts[f"parameter {i}"] = {
             "name": p.name,

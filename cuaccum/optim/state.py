@@ -54,6 +54,7 @@ class State:
         self.counts = backend.zeros(1, np.dtype(np.int64))  # updates in all, then of each tensor
         self.version = 0  # grows whenever tables of addresses must be built again
         self.torch_tensors: list[Any] = []
+        self._movable: list[Any] = []
         self._tensor_addresses: list[int] = []
         self._torn: str | None = None  # the call that left the weights or the state half changed
         self._acting = False
@@ -96,7 +97,7 @@ class State:
         self._torn = None if name == "load" else before
 
     def refuse_if_moved(self) -> None:
-        if [tensor.data_ptr() for tensor in self.torch_tensors] != self._tensor_addresses:
+        if [tensor.data_ptr() for tensor in self._movable] != self._tensor_addresses:
             for parameter in self.parameters:
                 parameter.refuse_if_moved()
 
@@ -130,7 +131,8 @@ class State:
                 self.sums.move(parameter.index, self.backend, None)
         self.parameters += new
         self.torch_tensors += [p.data for p in new if p.view.owner == "torch"]
-        self._tensor_addresses += [p.address for p in new if p.view.owner == "torch"]
+        self._movable += [p.data for p in new if p.can_move]
+        self._tensor_addresses += [p.address for p in new if p.can_move]
         self._install(*memory)
 
     def place(self, tensors: Sequence[int]) -> None:

@@ -68,7 +68,7 @@ def test_what_is_no_communicator_is_refused(name):
 
 def test_equal_options_of_different_types_agree(ranks):
     def rank(comm):
-        number = (float, np.float32, int)[comm.rank % 3]
+        number = (float, np.array, np.float32, int)[comm.rank % 4]
         shard_ranks = np.int64(1) if comm.rank else 1
         betas = [0.5, 0.5] if comm.rank else (0.5, 0.5)
         return build(ranks.device, comm, lr=number(1), betas=betas, shard_ranks=shard_ranks).lr
