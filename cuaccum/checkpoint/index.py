@@ -5,6 +5,7 @@ import re
 import stat
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ from cuaccum.optim.state import State
 
 NAME = "cuaccum-index.json"
 FORMAT = "cuaccum-checkpoint"
-DATA_NAME = re.compile(r"cuaccum-[0-9a-f]{16}-[0-9]+-[0-9]+-[0-9]+\.safetensors")
+DATA_NAME = re.compile(r"cuaccum-(?P<token>[0-9a-f]{16})-[0-9]+-[0-9]+-[0-9]+\.safetensors")
+BASE_BYTES, PARAMETER_BYTES = 1 << 25, 1 << 10
+DEPTH = 32
 
 
 class DataFile(NamedTuple):
@@ -52,32 +55,62 @@ def _checksum(content: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 
 
+def _size_limit(parameters: int, stages: int) -> int:
+    return BASE_BYTES + PARAMETER_BYTES * parameters * stages
+
+
+def size_limit(state: State) -> int:
+    """The largest index that is read for this optimizer."""
+    return _size_limit(len(state.parameters), state.topology.stages)
+
+
 def encode(stages: Sequence[Mapping[str, Any]]) -> bytes:
     content = {"format": FORMAT, "version": VERSION, "stages": stages}
-    return json.dumps({**content, "crc32": _checksum(content)}, indent=1).encode() + b"\n"
+    text = json.dumps({**content, "crc32": _checksum(content)}, indent=1).encode() + b"\n"
+    limit = min(_size_limit(len(s["state"]["parameters"]), s["model_size"]) for s in stages)
+    if len(text) > limit:
+        raise ValueError(
+            f"the index would have {len(text)} bytes, and the limit is {limit}: "
+            "keep large values out of param_groups"
+        )
+    return text
 
 
 def plain_file_size(path: Path) -> int:
-    """A link could lead out of the folder, and reading a pipe might never end."""
-    status = path.lstat()
+    """Links are followed, but reading a pipe or a device might never end."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        link = f": it is a link to {path.readlink()}" if path.is_symlink() else ""
+        raise ValueError(f"the checkpoint's file {path} is missing{link}") from None
     if not stat.S_ISREG(status.st_mode):
-        raise ValueError(
-            f"{path} must be a plain file, not a symbolic link or a special file: "
-            "copy the checkpoint with its links resolved"
-        )
+        raise ValueError(f"{path} must be a plain file, or a link to one")
     return status.st_size
 
 
-def read(folder: Path) -> list[Stage]:
-    path = folder / NAME
+def _too_deep(content: Any) -> bool:
+    level = [content]
+    for _ in range(DEPTH):
+        nests = (x.values() if isinstance(x, dict) else x for x in level if type(x) in (dict, list))
+        level = [part for nest in nests for part in nest]
+    return bool(level)
+
+
+def _parsed(path: Path, limit: int) -> Any:
+    if (size := plain_file_size(path)) > limit:
+        raise ValueError(f"{path} has {size} bytes, but the limit for this optimizer is {limit}")
     try:
-        plain_file_size(path)
-    except FileNotFoundError as error:
-        raise FileNotFoundError(error.errno, f"no checkpoint in {folder}", str(path)) from None
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
+        with suppress(RecursionError):
+            if not _too_deep(content := json.loads(path.read_bytes())):
+                return content
+    except ValueError as error:
         raise ValueError(f"{path} is damaged or truncated: it is not JSON ({error})") from None
+    raise ValueError(f"{path} is nested deeper than the limit of {DEPTH} levels")
+
+
+def read(folder: Path, limit: int) -> list[Stage]:
+    path = folder / NAME
+    content = _parsed(path, limit)
     where = str(path)
     if item(content, "format", where) != FORMAT:
         raise ValueError(f"{path} is not the index of a cuaccum checkpoint")
@@ -102,6 +135,8 @@ def _stage(entry: Any, where: str) -> Stage:
         if not DATA_NAME.fullmatch(name):
             raise ValueError(f"{where} names {name!r:.200}, which is not a data file in its folder")
         files.append(DataFile(name, *(item(file, key, where, int) for key in ("size", "crc32"))))
+    if len({file.name for file in files}) < len(files):
+        raise ValueError(f"{where} names a file twice")
     model_rank, model_size = (item(entry, key, where, int) for key in ("model_rank", "model_size"))
     return Stage(model_rank, model_size, {**description, "parameters": parameters}, files)
 
@@ -115,6 +150,6 @@ def choose(stages: Sequence[Stage], model_rank: int, model_size: int, folder: Pa
             return stage
     saved = ", ".join(f"{stage.model_rank} of {stage.model_size}" for stage in stages)
     raise ValueError(
-        f"{folder} was saved by the model_comm ranks {saved or '(none)'}, "
+        f"{folder} was saved by the model_comm ranks {saved or '(none)':.200}, "
         f"but this is rank {model_rank} of {model_size}"
     )

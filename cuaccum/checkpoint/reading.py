@@ -15,7 +15,7 @@ from cuaccum.arrays import FLOAT32
 from cuaccum.backend import to_device
 from cuaccum.checkpoint.index import DataFile, plain_file_size
 from cuaccum.checkpoint.pieces import DTYPE_NAMES, boxes, copy_overlap, same_order, steps
-from cuaccum.optim.saved import Saved, item, keys
+from cuaccum.optim.saved import Saved, item
 from cuaccum.optim.state import WEIGHT, State
 
 _CHECKSUM_BYTES = 1 << 18  # stays in the cache between the read and the sum
@@ -23,10 +23,7 @@ _CHECKSUM_BYTES = 1 << 18  # stays in the cache between the read and the sum
 
 def verify(folder: Path, file: DataFile) -> None:
     path = folder / file.name
-    try:
-        size = plain_file_size(path)
-    except FileNotFoundError:
-        raise ValueError(f"the checkpoint's file {path} is missing") from None
+    size = plain_file_size(path)
     if size != file.size:
         cause = "is truncated" if size < file.size else "was altered"
         raise ValueError(f"{path} {cause}: it has {size} bytes, but was saved with {file.size}")
@@ -50,7 +47,7 @@ class Reader:
     """Construction checks that the files' pieces fill this rank's arrays, each element once."""
 
     def __init__(self, state: State, saved: Saved, folder: Path, files: Sequence[DataFile]) -> None:
-        self._state, self._keys = state, keys(state)
+        self._state, self._keys = state, saved.keys
         self._weights = [parameter.view.array for parameter in state.parameters]
         self._tensors = {str(key): tensor for tensor, key in enumerate(self._keys)}
         self._fields: list[tuple[str, ...]] = [(WEIGHT,)] * len(self._keys)
@@ -60,15 +57,13 @@ class Reader:
         for tensor, entry in enumerate(saved.entries):
             self._note_order(tensor, entry)
         self._pieces = {folder / file.name: self._scan(folder / file.name) for file in files}
-        if len(self._pieces) < len(files):
-            raise ValueError(f"the index in {folder} names a file twice")
         self._check_coverage(folder)
 
     def _note_order(self, tensor: int, entry: Any) -> None:
         weight, label = self._weights[tensor], f"saved parameter {self._keys[tensor]!r}"
         order = item(entry, "axis_order", label, list)
         if any(type(axis) is not int for axis in order) or sorted(order) != [*range(weight.ndim)]:
-            raise ValueError(f"{label} has the axis_order {order}, which is no order of its axes")
+            raise ValueError(f"{label} has the axis_order {order!s:.80}, not an order of its axes")
         if not same_order(weight.shape, order, arrays.axis_order(weight)):
             self._other_orders[tensor] = order
 

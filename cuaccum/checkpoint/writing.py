@@ -1,20 +1,23 @@
 """Writes one rank's share of a checkpoint, a bounded file at a time."""
 
 import json
+import threading
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cuaccum.arrays import Array
-from cuaccum.checkpoint.folders import write_durably
+from cuaccum.checkpoint import replacing
+from cuaccum.checkpoint.disk import write_durably
 from cuaccum.checkpoint.index import DataFile
 from cuaccum.checkpoint.pieces import DTYPE_NAMES, piece_name, steps
 from cuaccum.optim import saved
-from cuaccum.optim.state import WEIGHT, State
+from cuaccum.optim.state import MASTER, WEIGHT, State
 
 FILE_BYTES = 1 << 25  # a few times this is the host memory that a save needs
 FILE_PIECES = 1 << 12
@@ -32,15 +35,45 @@ def check_keys(keys: Iterable[saved.Key]) -> None:
             ) from None
 
 
-def write_share(state: State, folder: Path, stem: str) -> list[DataFile]:
+def write_share(state: State, folder: Path, stem: str, only_finite: bool) -> list[DataFile]:
     written: list[Future[DataFile]] = []
     # Files are checksummed, written and flushed while the next is collected.
-    with ThreadPoolExecutor(_WRITERS) as writers, state.running():
-        for number, batch in enumerate(_batches(_own_pieces(state))):
-            if number >= _WRITERS:
-                written[number - _WRITERS].result()
-            written.append(writers.submit(_write, folder / f"{stem}-{number}.safetensors", batch))
-    return [future.result() for future in written]
+    try:
+        with state.running():
+            for number, batch in enumerate(_batches(_own_pieces(state, folder, only_finite))):
+                if number >= _WRITERS:
+                    written[number - _WRITERS].result()
+                path = folder / f"{stem}-{number}.safetensors"
+                written.append(Future())
+                _in_background(written[-1], partial(_write, path, batch))
+        return [future.result() for future in written]
+    finally:
+        wait([future for future in written if not future.cancel()])  # none outlives a failed save
+
+
+def _in_background(future: Future[DataFile], write: Callable[[], DataFile]) -> None:
+    """An executor takes no work once the main thread has ended, which is when a last save runs."""
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(write())
+            except BaseException as error:
+                future.set_exception(error)
+
+    try:
+        threading.Thread(target=run).start()
+    except RuntimeError:  # Python is shutting down, or is out of threads
+        run()
+
+
+def _finite(values: Array) -> bool:
+    """By the bits, with no temporary: NaNs and infinities are the largest of each sign."""
+    for kind, infinity in ("i", np.inf), ("u", -np.inf):
+        bits = f"{kind}{values.itemsize}"
+        if values.view(bits).max() >= np.array(infinity, values.dtype).view(bits):
+            return False
+    return True
 
 
 def _write(path: Path, pieces: Mapping[str, Array]) -> DataFile:
@@ -77,7 +110,7 @@ def _batches(pieces: Iterable[tuple[str, Array]]) -> Iterator[dict[str, Array]]:
         yield batch
 
 
-def _own_pieces(state: State) -> Iterator[tuple[str, Array]]:
+def _own_pieces(state: State, folder: Path, only_finite: bool) -> Iterator[tuple[str, Array]]:
     comm, runs = state.topology.comm, []
     # Every rank has all the weights, so each takes an equal run of them, laid end to end.
     sizes = [parameter.view.array.size for parameter in state.parameters]
@@ -90,6 +123,11 @@ def _own_pieces(state: State) -> Iterator[tuple[str, Array]]:
 
     keys = saved.keys(state)
     for tensor, field, run in runs:
+        # A frozen weight may be a mask of infinities.
+        exempt = field in (WEIGHT, MASTER) and not state.parameters[tensor].requires_grad
         for part in steps(run):
             values = state.backend.download(state.read(tensor, field, part))
+            if only_finite and not exempt and not _finite(values):
+                cause = f"the {field} of parameter {keys[tensor]!r} is no longer finite"
+                raise replacing.refusal(folder, cause)
             yield piece_name(keys[tensor], field, part.start), values

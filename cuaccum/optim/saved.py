@@ -3,19 +3,20 @@
 A *description* is a state dict without its arrays. Checkpoint folders hold the same one.
 """
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cuaccum import arrays
-from cuaccum.arguments import number, typed_view
+from cuaccum.arguments import flag, number, typed_view
 from cuaccum.arrays import CPU, FLOAT32
 from cuaccum.backend import backend_for
 from cuaccum.dist.topology import require_agreement
-from cuaccum.optim.groups import hyperparameter_row
 from cuaccum.optim.scaler import STREAKS, LossScaler
 from cuaccum.optim.state import State
 
@@ -23,11 +24,16 @@ VERSION = 1
 
 Key = str | int
 
+_MEMBERS = ("params", "param_names")
+_EXTRA_DEPTH = 16
+
 
 class Saved(NamedTuple):
     """A description that fits an optimizer, in that optimizer's order of groups and tensors."""
 
+    keys: list[Key]  # as saved
     options: list[dict[str, Any]]
+    extras: list[dict[str, Any]]
     counts: list[int]
     scaler: dict[str, Any] | None
     entries: list[Mapping[str, Any]]
@@ -36,12 +42,22 @@ class Saved(NamedTuple):
 
 def keys(state: State) -> list[Key]:
     names: list[Key] = [p.name for p in state.parameters if p.name is not None]
-    if len(names) < len(state.parameters):
-        return list(range(len(state.parameters)))
-    if len(set(names)) < len(names):
-        repeated = next(name for name in names if names.count(name) > 1)
-        raise ValueError(f"two parameters have been named {repeated!r}; names must differ")
-    return names
+    _refuse_repeats(names, "parameters")
+    return names if len(names) == len(state.parameters) else list(range(len(state.parameters)))
+
+
+def _refuse_repeats(names: Sequence[Key | None], what: str) -> None:
+    for name, times in Counter(names).items():
+        if times > 1 and name is not None:
+            raise ValueError(f"two {what} have been named {name!r:.200}; names must differ")
+
+
+def saved_name(key: Key, entry: Any) -> str | None:
+    """Where keys are positions, the entries of named parameters hold their names."""
+    if isinstance(key, str):
+        return key
+    named = isinstance(entry, Mapping) and "name" in entry
+    return str(item(entry, "name", f"saved parameter {key}", str)) if named else None
 
 
 def refuse_load(state: State) -> None:
@@ -57,7 +73,10 @@ def describe(state: State) -> dict[str, Any]:
         "version": VERSION,
         "rule": state.rule.name,
         "step_count": step_count,
-        "groups": [_options(state, g, f"group {i}") for i, g in enumerate(state.groups.dicts)],
+        "groups": [
+            _options(state, group, f"group {i}") | _extras(state, group)
+            for i, group in enumerate(state.groups.dicts)
+        ],
         "scaler": state.scaler and state.scaler.read(state.backend),
         "parameters": {
             key: {
@@ -66,8 +85,9 @@ def describe(state: State) -> dict[str, Any]:
                 "group": state.groups.of_tensor[i],
                 "step_count": counts[i],
                 "has_state": i in state.pieces,
+                **({} if p.name in (None, key) else {"name": p.name}),
             }
-            for i, key in enumerate(keys(state))
+            for i, (key, p) in enumerate(zip(keys(state), state.parameters, strict=True))
         },
     }
 
@@ -87,7 +107,8 @@ def load_state_dict(state: State, given: Mapping[str, Any]) -> None:
         refuse_load(state)
         if not isinstance(given, Mapping):
             raise TypeError(f"state must be a dict from state_dict(), not {type(given).__name__}")
-        saved, names = match(state, given), keys(state)
+        saved = match(state, given)
+        names = saved.keys
         sources = {
             (tensor, field): _array(saved.entries[tensor], field, f"parameter {names[tensor]!r}")
             for tensor in saved.with_state
@@ -118,16 +139,22 @@ def restoring(state: State, saved: Saved) -> Iterator[None]:
 
     All is written in place, as captured graphs hold the addresses.
     """
-    with state.topology.together(), state.running():
+    # If only some ranks could allocate, they no longer have the same buckets.
+    risky = state.topology.has_ranks and not state.pieces.keys() >= set(saved.with_state)
+    placing = state.changing("an allocation") if risky else nullcontext()
+    with placing, state.topology.together(), state.running():
         state.place(saved.with_state)
     # On every rank, so that one rank's disk error stops them all.
     with state.changing("load"), state.topology.together(), state.running() as backend:
         yield
         state.reset(list(state.pieces.keys() - set(saved.with_state)))
         backend.upload(state.counts, np.array(saved.counts, np.int64))
-        for group, options in zip(state.groups.dicts, saved.options, strict=True):
+        groups = zip(state.groups.dicts, saved.options, saved.extras, strict=True)
+        for group, options, extras in groups:
             group.update({k: tuple(v) if isinstance(v, list) else v for k, v in options.items()})
-        state.groups.upload(backend)
+            group.update(extras)
+        with suppress(ValueError):  # an option out of its range, which the next step refuses
+            state.groups.upload(backend)
         if state.scaler and saved.scaler:
             state.scaler.write(backend, saved.scaler)
         state.sums.consume(backend)
@@ -163,26 +190,32 @@ def match(state: State, description: Any) -> Saved:
     check_version(description, where)
     if (rule := item(description, "rule", where, str)) != state.rule.name:
         raise ValueError(f"{where} is of the rule {rule}, but this optimizer is {state.rule.name}")
-    names = keys(state)
-    entries = _match_keys(names, item(description, "parameters", where, Mapping))
+    parameters = item(description, "parameters", where, Mapping)
+    names = _match_keys(state, parameters)
+    entries = [parameters[key] for key in names]
     counts, with_state, groups = [item(description, "step_count", where, int)], [], []
     for tensor, (key, entry) in enumerate(zip(names, entries, strict=True)):
         weight, label = state.weight(tensor), f"saved parameter {key!r}"
         shape = tuple(item(entry, "shape", label, Sequence))
         if shape != weight.shape:
-            raise ValueError(f"{label} has shape {shape}, but here it has {weight.shape}")
+            raise ValueError(f"{label} has shape {shape!s:.80}, but here it has {weight.shape}")
         if (dtype := item(entry, "dtype", label, str)) != weight.dtype.name:
             raise ValueError(f"{label} has dtype {dtype}, but here it has {weight.dtype.name}")
         counts.append(item(entry, "step_count", label, int))
         groups.append(item(entry, "group", label, int))
         if item(entry, "has_state", label, bool):
             with_state.append(tensor)
-    options = _match_groups(state, item(description, "groups", where, Sequence), groups)
+    paired = _match_groups(state, item(description, "groups", where, Sequence), groups)
+    with _as_damage("a saved group"):
+        options = [_options(state, group, f"group {i}") for i, group in paired]
+    extras = [_extras(state, group) for _, group in paired]
     scaler = _match_scaler(state.scaler, item(description, "scaler", where))
-    return Saved(options, counts, scaler, entries, with_state)
+    return Saved(names, options, extras, counts, scaler, entries, with_state)
 
 
-def _match_keys(names: list[Key], parameters: Mapping[Key, Any]) -> list[Mapping[str, Any]]:
+def _match_keys(state: State, parameters: Mapping[Key, Any]) -> list[Key]:
+    """The saved key of each tensor."""
+    names = keys(state)
     named = isinstance(names[0], str)
     if parameters and named != all(isinstance(key, str) for key in parameters):
         raise ValueError(
@@ -201,7 +234,23 @@ def _match_keys(names: list[Key], parameters: Mapping[Key, Any]) -> list[Mapping
         problems.append(f"has the unknown parameters {_some(unknown)}")
     if problems:
         raise ValueError(f"the saved state {', and '.join(problems)}")
-    return [parameters[key] for key in names]
+    if named:
+        return names
+    theirs = [saved_name(key, parameters[key]) for key in names]
+    return _match_positions([p.name for p in state.parameters], theirs)
+
+
+def _match_positions(ours: list[str | None], theirs: list[str | None]) -> list[Key]:
+    """Names that both sides have pair up, and the rest do in order."""
+    _refuse_repeats(theirs, "saved parameters")
+    shared = (set(ours) & set(theirs)) - {None}
+    by_name = {name: i for i, name in enumerate(theirs) if name in shared}
+    others = (i for i, name in enumerate(theirs) if name not in shared)
+    positions = [by_name[name] if name in shared else next(others) for name in ours]
+    for name, i in zip(ours, positions, strict=True):
+        if name is not None and theirs[i] not in (name, None):
+            raise ValueError(f"the saved state has {theirs[i]!r:.200} in place of {name!r}")
+    return list(positions)
 
 
 def _some(names: list[Key]) -> str:
@@ -211,8 +260,8 @@ def _some(names: list[Key]) -> str:
 
 def _match_groups(
     state: State, groups: Sequence[Any], tensor_groups: list[int]
-) -> list[dict[str, Any]]:
-    """Groups pair up by their members, and empty ones in order."""
+) -> list[tuple[int, Any]]:
+    """Each group's saved number and form. They pair up by their members, empty ones in order."""
     if len(groups) != len(state.groups.dicts):
         raise ValueError(
             f"the saved state has {len(groups)} parameter groups, "
@@ -229,21 +278,45 @@ def _match_groups(
             )
     empty = (i for i in range(len(groups)) if i not in own_for)
     order = [saved_for[i] if i in saved_for else next(empty) for i in range(len(groups))]
-    with _as_damage("a saved group"):
-        return [_options(state, groups[i], f"group {i}") for i in order]
+    return [(i, groups[i]) for i in order]
 
 
 def _options(state: State, group: Any, where: str) -> dict[str, Any]:
-    """A group's options, checked, as Python floats and flags."""
-    options = {name: item(group, name, where) for name in state.groups.defaults}
-    hyperparameter_row(options)
-    return {name: _plain(value) for name, value in options.items()}
+    """A group's options, as Python floats and flags. Only a step needs them to be in range."""
+    defaults = state.groups.defaults
+    return {name: _like(defaults[name], name, item(group, name, where)) for name in defaults}
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return [float(x) for x in value]
-    return bool(value) if isinstance(value, bool | np.bool_) else float(value)
+def _like(default: Any, name: str, value: Any) -> Any:
+    if isinstance(default, bool | np.bool_):
+        return flag(name, value)
+    if isinstance(default, Sequence):
+        if not isinstance(value, Sequence) or len(value) != len(default):
+            raise ValueError(f"{name} must be {len(default)} numbers, not {value!r:.80}")
+        return [_like(0.0, f"{name}[{i}]", part) for i, part in enumerate(value)]
+    return value if type(value) is float and math.isfinite(value) else number(name, value)
+
+
+def _extras(state: State, group: Mapping[Any, Any]) -> dict[str, Any]:
+    """Copies of a group's other plain values, such as its name or a scheduler's `initial_lr`."""
+    extras = {}
+    for name, value in list(group.items()):
+        if isinstance(name, str) and name not in (*_MEMBERS, *state.groups.defaults):
+            with suppress(TypeError):
+                extras[name] = _plain(value, _EXTRA_DEPTH)
+    return extras
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """A copy in JSON's types, or a TypeError."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if depth and type(value) in (list, tuple):
+        return [_plain(part, depth - 1) for part in value]
+    if depth and type(value) is dict and all(type(key) is str for key in value):
+        return {key: _plain(part, depth - 1) for key, part in value.items()}
+    raise TypeError(f"{type(value).__name__} is not plain")
 
 
 def _match_scaler(scaler: LossScaler | None, saved: Any) -> dict[str, Any] | None:

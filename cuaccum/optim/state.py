@@ -68,6 +68,8 @@ class State:
         """
         with SignalsHeld(), self.sums.lock:
             if self._acting:  # an adapter's call is making ours
+                if self._torn and not mends:  # or a second Ctrl-C's handler is, inside a change
+                    self._refuse_if_unsound(name, mends)
                 yield
                 return
             try:

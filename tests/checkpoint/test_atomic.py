@@ -1,6 +1,7 @@
 """However a save ends, the folder holds the old checkpoint or the new one."""
 
 import errno
+import fcntl
 import itertools
 import json
 import os
@@ -9,11 +10,14 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import cuaccum as ca
+from cuaccum.checkpoint import writing
 from tests.checkpoint.faults import Fault, watched
 from tests.checkpoint.runs import Run
 
@@ -94,6 +98,57 @@ def test_sigkill_at_every_file_operation(versions, tmp_path):
         assert not leftovers(folder)
 
 
+def test_what_an_unfinished_first_save_leaves_is_no_checkpoint(versions, tmp_path):
+    """The folder as a kill would leave it at each point, of a save and of its tidying up."""
+    folder, seen, run = tmp_path / "first", set(), Run()
+
+    def copy_and_fail(operation, target):
+        with suppress(FileNotFoundError):
+            seen.add(frozenset(path.name for path in folder.iterdir()))
+        if operation == "write" and str(target).endswith(".pending"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(OSError, match=r"No space.*pending"), watched(copy_and_fail):
+        ca.save(folder, versions.new)
+    assert [path.name for path in folder.iterdir()] == ["cuaccum.lock"]
+    assert len(seen) > 8
+    for i, names in enumerate(seen):
+        (killed := tmp_path / str(i)).mkdir()
+        for name in names:
+            (killed / name).touch()
+        with pytest.raises(FileNotFoundError):
+            ca.load(killed, run.opt)
+        ca.save(killed, run.opt)
+        assert not leftovers(killed)
+
+
+def test_with_no_lock_a_save_at_any_point_of_another_leaves_a_checkpoint(
+    versions, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(fcntl, "flock", Mock(side_effect=OSError(errno.ENOSYS, "Not implemented")))
+    monkeypatch.setattr(writing, "FILE_BYTES", 1 << 20)
+    third, failures = Run().train(0, 1).opt, 0
+    for point in itertools.count():
+        folder = shutil.copytree(versions.old_folder, tmp_path / str(point))
+        rival, visits = [], itertools.count()
+
+        def interpose(*_, folder=folder, point=point, rival=rival, visits=visits):
+            if next(visits) == point:
+                with ThreadPoolExecutor(1) as pool:
+                    rival.append(pool.submit(ca.save, folder, third))
+
+        with watched(interpose), ThreadPoolExecutor(1) as pool:
+            error = pool.submit(ca.save, folder, versions.new).exception()
+        if not rival:
+            break
+        rival[0].result()
+        assert versions.held_by(folder) in (["old"] if error else ["old", "new"])
+        assert not error or "another save" in str(error)
+        assert not leftovers(folder)
+        failures += bool(error)
+    assert failures > 5
+
+
 def test_leftovers_go_before_anything_is_written(versions):
     leftover = versions.old_folder / f"cuaccum-{'0' * 16}-0-0-0.safetensors"
     leftover.write_bytes(b"half a file")
@@ -113,7 +168,7 @@ def test_failed_save_keeps_the_files_of_an_index_that_it_cannot_read(versions):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with pytest.raises(OSError, match="No space"), watched(full):
-        ca.save(folder, versions.new)
+        ca.save(folder, versions.new, replace=True)
     assert sorted(folder.iterdir()) == before
 
 

@@ -1,14 +1,19 @@
 """What `load` refuses, always with the optimizer as it was."""
 
+import errno
 import json
 import os
+import sys
 import zlib
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import cuaccum as ca
+from cuaccum import checkpoint
 from tests.checkpoint.runs import TENSORS, Run
 
 INDEX = "cuaccum-index.json"
@@ -79,7 +84,7 @@ def test_damage_anywhere_in_the_index_is_found(folder):
         ('{"format": "cuaccum-checkpoint", "version": 2}', "version 2.*newer"),
         ('{"format": "other"}', "not the index of a cuaccum checkpoint"),
         ("[]", "no 'format'"),
-        pytest.param("[" * 100_000, "not JSON", id="deep"),
+        ("version https://git-lfs.github.com/spec/v1", "not JSON"),
     ],
 )
 def test_other_index_is_refused(folder, text, message):
@@ -117,6 +122,46 @@ def test_folder_with_no_checkpoint_is_not_found(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("loss", ["index deleted", "index renamed", "all compressed", "data gone"])
+def test_remains_of_a_checkpoint_are_damage_that_no_save_deletes_unasked(folder, loss):
+    if loss == "index deleted":
+        (folder / INDEX).unlink()
+    elif loss == "index renamed":
+        (folder / INDEX).rename(folder / "cuaccum-index (1).json")
+    else:
+        for path in list(folder.iterdir()):
+            path.rename(f"{path}.gz")
+        for path in folder.glob("*.safetensors.gz") if loss == "data gone" else ():
+            path.unlink()
+    (folder / f"cuaccum-{'0' * 16}-0.pending").touch()  # explains only its own save's data
+    before, run = set(folder.glob("*.safetensors*")), Run().train(0, 1)
+    refused(folder, f"its {INDEX} is missing")
+    with pytest.raises(ValueError, match=r"is missing.*replace=True"):
+        ca.save(folder, run.opt)
+    assert set(folder.glob("*.safetensors*")) == before
+    ca.save(folder, run.opt, replace=True)
+    ca.load(folder, run.opt)
+
+
+def test_folder_that_cannot_be_reached_is_not_a_fresh_start(tmp_path, monkeypatch):
+    (tmp_path / "unmounted").symlink_to("/no/such/volume")
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "file").touch()
+    for name in "unmounted", "unmounted/run/last", "loop", "file", "file/run":
+        refused(tmp_path / name, "cannot be (reached|read)")
+    with pytest.raises(OSError, match="is a link to /no/such/volume"):
+        ca.save(tmp_path / "unmounted/run", Run().opt)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "iterdir", Mock(side_effect=OSError(errno.ESTALE, "Stale file handle")))
+        refused(tmp_path, "cannot be read.*Stale")
+
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    refused("run", "working directory is gone")
+
+
 @pytest.mark.parametrize("call", [ca.save, ca.load])
 def test_bad_arguments(call, tmp_path):
     opt = Run().opt
@@ -136,22 +181,44 @@ def test_index_cannot_point_outside_its_folder(folder, form):
     name = form.format(name=first.name, outside=outside)
     rewrite_index(folder, lambda stage: stage["files"][0].update(name=name))
     refused(folder, "not a data file in its folder")
-    ca.save(folder, Run().opt)
+    ca.save(folder, Run().opt, replace=True)
     assert outside.exists()
 
 
 @pytest.mark.parametrize("pattern", [INDEX, "*-0.safetensors"])
-def test_links_and_pipes_are_not_followed(folder, pattern):
+def test_pipes_devices_and_dangling_links_are_refused(folder, pattern):
     (path,) = folder.glob(pattern)
-    outside = path.rename(folder.parent / "outside")
-    content = outside.read_bytes()
+    path.unlink()
     os.mkfifo(path)
     refused(folder, "must be a plain file")
-    path.unlink()
-    path.symlink_to(outside)
-    refused(folder, "must be a plain file")
-    ca.save(folder, Run().opt)
-    assert outside.read_bytes() == content
+    for target, message in (os.devnull, "must be a plain file"), ("gone", "missing: it is a link"):
+        path.unlink()
+        path.symlink_to(target)
+        refused(folder, message)
+
+
+def test_nesting_past_the_limit_is_refused(folder):
+    run, deepest = Run(), sys.getrecursionlimit()
+    for depth in 32, *range(deepest - 150, deepest), 100_000:
+        nest = "[" * depth + "]" * depth
+        (folder / INDEX).write_text(f'{{"format":"cuaccum-checkpoint","version":1,"x":{nest}}}')
+        with pytest.raises(ValueError, match="deeper than the limit of 32"):
+            ca.load(folder, run.opt)
+
+
+def test_index_past_the_size_limit_is_neither_read_nor_written(folder, monkeypatch):
+    run, limit = Run(), (32 << 20) + 1024 * len(TENSORS)
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint.index, "BASE_BYTES", 0)
+        run.opt.param_groups[0]["notes"] = "x" * 1024 * len(TENSORS)
+        with pytest.raises(ValueError, match="the index would have"):
+            ca.save(folder, run.opt)
+    ca.load(folder, run.opt)
+    assert run.opt.step_count == 2
+
+    os.truncate(folder / INDEX, limit + 1)
+    monkeypatch.delattr(Path, "read_bytes")
+    refused(folder, f"the limit for this optimizer is {limit}")
 
 
 @pytest.mark.parametrize(
@@ -197,7 +264,7 @@ def test_save_spares_other_files_even_if_the_index_names_them(folder):
     entries = [{"name": name, "size": len(name), "crc32": 0} for name in names]
     rewrite_index(folder, lambda stage: stage["files"].extend(entries))
     old = [path for path in data_files(folder) if path.name not in names]
-    ca.save(folder, Run().opt)
+    ca.save(folder, Run().opt, replace=True)
     assert [(folder / name).read_text() for name in names] == names
     assert not any(path.exists() for path in old)
     ca.load(folder, Run().opt)

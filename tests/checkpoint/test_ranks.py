@@ -1,5 +1,7 @@
 import errno
 from collections import Counter
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -142,6 +144,51 @@ def test_data_parallel_ranks_must_share_the_folder(tmp_path):
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_checkpoint_that_only_some_ranks_find_is_no_fresh_start(tmp_path):
+    saved_by(1, tmp_path / "0")
+
+    def rank(world, kind):
+        opt = Run(**{kind: world}).opt
+        with pytest.raises(ValueError, match="another finds none"):
+            ca.load(tmp_path / str(world.rank), opt)
+
+    for kind in "comm", "model_comm":
+        on_ranks(2, partial(rank, kind=kind))
+
+
+def test_state_that_is_not_finite_on_one_rank_stops_all(tmp_path):
+    old, before = saved_by(2, tmp_path), sorted(tmp_path.iterdir())
+
+    def rank(comm):
+        run = Run(comm=comm)
+        state = run.opt.state_dict()
+        state["parameters"]["bias"]["moment2"][-1] = np.inf
+        run.opt.load_state_dict(state)
+        with pytest.raises(ValueError, match="moment2 of parameter 'bias'"):
+            ca.save(tmp_path, run.opt)
+
+    on_ranks(2, rank)
+    assert sorted(tmp_path.iterdir()) == before
+    assert loaded_by(1, tmp_path) == [old]
+
+
+def test_ranks_of_which_one_cannot_allocate_in_a_load_all_stop(tmp_path):
+    saved_by(1, tmp_path, frozen=())
+
+    def rank(comm):
+        run = Run(comm=comm)
+        with mock.patch.object(run.opt.shard, "place", wraps=run.opt.shard.place) as place:
+            place.side_effect = MemoryError if comm.rank else None
+            with pytest.raises(MemoryError if comm.rank else RuntimeError):
+                ca.load(tmp_path, run.opt)
+        with pytest.raises(RuntimeError, match="half changed"):
+            run.opt.step()
+        ca.load(tmp_path, run.opt)
+        return run.snapshot()
+
+    assert on_ranks(2, rank) == loaded_by(1, tmp_path) * 2
+
+
 def stage_run(world, seed=0):
     """Two stages of equal shapes and names, so that only the values can show a mix-up."""
     stage, replica = divmod(world.rank, world.size // 2)
@@ -180,6 +227,8 @@ def test_stages_do_not_load_what_is_not_theirs(tmp_path):
             ca.load(tmp_path / "early0", run.opt)
         with pytest.raises(ValueError, match="disagree on the saved step_count"):
             ca.load(tmp_path / ("early0", "late1")[stage], run.opt)
+        with pytest.raises(ValueError, match="it has 2 stages, and this save has 1"):
+            ca.save(tmp_path / ("both", "own")[stage], run.opt)
         return run.snapshot()
 
     saved = on_ranks(2, rank)

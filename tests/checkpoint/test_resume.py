@@ -131,7 +131,7 @@ def test_host_memory_does_not_grow_with_a_tensor(order, tmp_path, monkeypatch):
     first = ca.SGD([ca.Parameter(np.ones((2048, 1024), bfloat16))])
     weight = np.zeros((2048, 1024), bfloat16, order)
     second = ca.SGD([ca.Parameter(weight)])
-    ca.save(tmp_path, Run().opt)  # loads the compiled conversions
+    ca.save(tmp_path / "other", Run().opt)  # loads the compiled conversions
     tracemalloc.start()
     try:
         ca.save(tmp_path, first)
