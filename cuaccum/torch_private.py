@@ -1,6 +1,7 @@
 """Every private name of torch's that cuaccum relies on. Import it only once torch is in use."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
@@ -23,11 +24,14 @@ copy_all: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 will_execute: Callable[[object], bool] = _C._will_engine_execute_node
-tensor_hooks: Callable[[Tensor], object] = attrgetter("_backward_hooks")
+tensor_hooks: Callable[[Tensor], dict[object, Any] | None] = attrgetter("_backward_hooks")
 accumulation_hooks: Callable[[Tensor], Mapping[int, object] | None] = attrgetter(
     "_post_accumulate_grad_hooks"
 )
 not_compiled: Any = torch._disable_dynamo  # type: ignore[attr-defined]
+state_dict_hooks: Callable[[object], Iterable[Mapping[int, Callable[..., Any]]]] = attrgetter(
+    "_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"
+)
 load_hooks: Callable[[object], Iterable[Mapping[int, Callable[..., Any]]]] = attrgetter(
     "_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"
 )
@@ -37,6 +41,11 @@ active_ddp: Callable[[], DistributedDataParallel | None] = partial(
 own_parameters: Callable[[object], Mapping[str, Any]] = attrgetter("_parameters")
 base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 UNSCALES_BY_ITSELF = "_step_supports_amp_scaling"  # what GradScaler asks of an optimizer
+
+
+def set_tensor_hooks(tensor: Any, hooks: Mapping[object, Any]) -> None:
+    """Later changes to the tensor's dict of hooks take effect. An OrderedDict is kept as it is."""
+    tensor._backward_hooks = hooks if isinstance(hooks, OrderedDict) else OrderedDict(hooks)
 
 
 def allocate(size: int, device: int) -> Tensor:

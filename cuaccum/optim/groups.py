@@ -28,7 +28,7 @@ _NUMBERS = {
     "dampening": ("dampening", "(-inf, inf)"),
 }
 # A group may hold anything for its owner, but not what would seem to change the update.
-_NOT_OF_EVERY_GROUP = frozenset(
+NOT_OF_EVERY_GROUP = frozenset(
     {"max_grad_norm", "accumulation_steps", "skip_nonfinite", "max_skips", "differentiable"}
     | {name for rule in RULES.values() for name in rule.optional}
 )
@@ -53,7 +53,7 @@ def hyperparameter_row(options: Mapping[str, Any]) -> list[float]:
 
 
 def _options(group: Group, names: Iterable[str], rule: Rule) -> dict[str, Any]:
-    for key in _NOT_OF_EVERY_GROUP.intersection(group).difference(rule.optional):
+    for key in NOT_OF_EVERY_GROUP.intersection(group).difference(rule.optional):
         if group[key]:
             raise ValueError(
                 f"a parameter group sets {key}, but for {rule.name} it can set only "
@@ -72,6 +72,7 @@ def make_groups(params: Any, defaults: Mapping[str, Any], rule: Rule) -> list[Gr
             raise TypeError(
                 f"a parameter group must be a dict with the key 'params', not {given!r:.80}"
             )
+        _options({**defaults, **given}, defaults, rule)
         if unknown := sorted(given.keys() - defaults.keys() - {"params", "name", *rule.optional}):
             raise ValueError(
                 f"a parameter group has the unknown option {unknown[0]!r}; "

@@ -176,12 +176,14 @@ class State:
         if spans := [Span(f[MASTER], f[WEIGHT]) for *_, f in pieces if MASTER in f]:
             self.backend.accumulate(span_table(spans))
 
-    def reset(self, tensors: Sequence[int]) -> None:
-        """Give placed tensors fresh fields."""
+    def reset(self, tensors: Sequence[int], fields: Sequence[str] | None = None) -> None:
+        """Make these fields of placed tensors fresh, or all of them."""
         pieces = [self.pieces[tensor] for tensor in tensors]
-        if spans := [Span(p.fields[name], None) for p in pieces for name in self.rule.states]:
+        states = [name for name in self.rule.states if fields is None or name in fields]
+        if spans := [Span(piece.fields[name], None) for piece in pieces for name in states]:
             self.backend.accumulate(span_table(spans))
-        self._copy_masters(pieces)
+        if fields is None or MASTER in fields:
+            self._copy_masters(pieces)
 
     def segments(self) -> list[Segment]:
         return [

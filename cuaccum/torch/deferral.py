@@ -9,6 +9,7 @@ import torch
 
 from cuaccum.arguments import flag
 from cuaccum.grads.deferred import WeightGradStore
+from cuaccum.torch import stock
 
 
 class Deferral(NamedTuple):
@@ -28,10 +29,11 @@ def deferred(store: WeightGradStore, *, copy: bool | None = None) -> Iterator[No
     """In this thread's backward passes, fused layers `put` their weight gradients in `store`.
 
     The caller flushes. A gradient reaches `.grad` when the store pops or drains it, so do that
-    before clipping or stepping. `copy=True` is for inputs that will be overwritten before then.
+    before clipping or stepping. `copy` is as for `store.put`.
     """
     if not isinstance(store, WeightGradStore):
         raise TypeError(f"store must be a WeightGradStore, not {type(store).__name__}")
+    stock.stores.add(store)
     outer = this_thread.deferral
     this_thread.deferral = Deferral(store, copy if copy is None else flag("copy", copy))
     try:

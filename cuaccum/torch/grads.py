@@ -1,12 +1,10 @@
-"""Shows a gradient sum as a tensor's `.grad`. Nothing else in the adapter reads or sets that.
+"""Shows a gradient sum as a tensor's `.grad`.
 
 Torch code may clear, scale or replace `.grad`, so it is looked at before each write and each step.
 With an optimizer, a sum lives in its bucket: at *home*. Without, `.grad` is torch's own.
 """
 
-from collections.abc import Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any
 from weakref import ref
 
@@ -17,19 +15,19 @@ from cuaccum import arrays, torch_private
 from cuaccum.arrays import Array
 from cuaccum.grads.parameter import Parameter
 from cuaccum.grads.sums import Sums
+from cuaccum.torch import stock
+from cuaccum.torch.spent import KEY, Spent
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 WORTH_A_HOOK = 1 << 16  # elements
 
-_grad_of = attrgetter("grad")
-
 
 def as_tensor(array: Array) -> Tensor:
-    """Share the memory of an fp32 NumPy or CuPy array."""
+    """Share the memory of a NumPy or CuPy array."""
     return torch.from_dlpack(array)  # type: ignore[attr-defined]
 
 
-def _refuse_rounded(grad: Tensor) -> None:
+def refuse_rounded(grad: Tensor) -> None:
     if grad.dtype is not torch.float32:
         raise RuntimeError(
             f"the gradient sum of a parameter of shape {tuple(grad.shape)} is {grad.dtype}, not "
@@ -40,16 +38,19 @@ def _refuse_rounded(grad: Tensor) -> None:
 
 def sum_in_fp32(tensor: Tensor) -> None:
     """Make autograd keep this leaf's `.grad` in fp32, starting with what it has."""
+    stock.watch()
+    if tensor.grad is not None and tensor.grad.dtype is not torch.float32:
+        drop_spent(tensor)  # which a cast of the model has rounded
     grad = tensor.grad
-    if grad is not None and tensor.grad_dtype is torch.float32:
-        _refuse_rounded(grad)
+    if tensor.grad_dtype is torch.float32:
+        return None if grad is None else refuse_rounded(grad)
     tensor.grad = None
     tensor.grad_dtype = torch.float32
     tensor.grad = None if grad is None else grad.float()
 
 
 def _copy(target: Tensor, grad: Tensor) -> Tensor:
-    _refuse_rounded(grad)
+    refuse_rounded(grad)
     grad = grad.detach()
     return target.copy_(grad) if grad.layout is torch.strided else target.zero_().add_(grad)
 
@@ -80,47 +81,67 @@ class Grad:
         self.layout = tensor.device, tensor.shape, tensor.stride()
         self.home: Tensor | None = None
         self.home_address = 0
-        self.held = False  # an accumulation window counts on the sum that is at home
-        self.lost = False  # and that sum was taken away
-        self._memory: Any = None  # at home, but never handed out
+        self.memory: Any = None  # at home, but never handed out
+        self.spent: Spent | None = None
+        self.held: Tensor | bool | None = None  # a window counts on this `.grad`; True for home
+        self.lost = False  # and it was taken away
         self._own_references = 0, 0, 0
         self._fresh: Tensor | None = None  # being written in place of home
         self._hook: Any = None
 
     def moved(self, array: Array | None) -> None:
         # A sum stays where it is, as `.grad`, until a write or a step brings it home.
-        self._memory = self.home = None
-        self.held = False
+        if self.spent:
+            self.spent()
+        self.memory = self.home = self.held = None
         if array is not None:
             device, shape, strides = self.layout
-            if array.size:
-                self._memory = as_tensor(arrays.flat(array)).as_strided(shape, strides)
-            else:
-                self._memory = torch.empty(shape, dtype=torch.float32, device=device)
-            self.home, self.home_address = self._memory.detach(), self._memory.data_ptr()
+            with torch.inference_mode(False):
+                if array.size:
+                    self.memory = as_tensor(arrays.flat(array)).as_strided(shape, strides)
+                else:
+                    self.memory = torch.empty(shape, dtype=torch.float32, device=device)
+                self.home, self.home_address = self.memory.detach(), self.memory.data_ptr()
+            self._strides = self.memory.stride()
             self._own_references = torch_private.references(self.home)
 
     def is_intact(self) -> bool:
-        """Not after `.grad.data =`, as in Module.to."""
-        return self.home is not None and self.home.data_ptr() == self.home_address
-
-    def intact_home(self) -> Tensor:
-        if self.home is None or self.home.data_ptr() != self.home_address:
-            self.home = self._memory.detach()
-        return self.home
-
-    def may_use_home(self, grad: Tensor | None) -> bool:
-        """Not while the caller keeps a cleared `.grad`, which torch would never overwrite."""
-        if self.held:
-            self.held, self.lost = False, grad is not self.home
-        return self.home is not None and (
-            grad is self.intact_home()
-            or torch_private.references(self.home) == self._own_references
+        """Home is not after `.grad.data =`, as in Module.to, or `.grad.t_()`."""
+        home = self.home
+        return home is not None and (home.data_ptr(), home.stride()) == (
+            self.home_address,
+            self._strides,
         )
 
-    def bring_home(self, grad: Tensor) -> None:
-        if grad is not self.intact_home():
-            self.tensor.grad = _copy(self.intact_home(), grad)
+    def home_is_kept(self) -> bool:
+        """Whether anything but `.grad` sees the memory, which torch would then not overwrite."""
+        if self.home is None:
+            return False
+        if not self.is_intact():
+            self.home = self.memory.detach()
+        if self.tensor.grad is not self.home:
+            return torch_private.references(self.home) != self._own_references
+        self.tensor.grad = None
+        try:
+            return torch_private.references(self.home) != self._own_references
+        finally:
+            self.tensor.grad = self.home
+
+    def notice(self, grad: Tensor | None) -> None:
+        """Before a write inside a window."""
+        expected, self.held = self.home if self.held is True else self.held, None
+        self.lost = grad is not expected
+
+    def bring_home(self, grad: Tensor) -> bool:
+        """Unless the caller keeps what is there."""
+        if self.home is None or not (grad is self.home and self.is_intact()):
+            if self.home is None or self.home_is_kept():
+                return False
+            self.tensor.grad = _copy(self.home, grad)
+        return True
+
+    def hold(self, grad: Tensor) -> None:
+        self.held = (grad.layout is torch.strided and self.bring_home(grad)) or grad
 
     def hook(self, window: int) -> None:
         """Have autograd's new `.grad`s come home at once, where that saves memory or a window
@@ -148,18 +169,29 @@ class Grad:
             )
 
     def before_write(self, sums: Sums, index: int) -> tuple[int, bool]:
+        if self.spent is not None:
+            self.spent()
+        grad, home, self._fresh = self.tensor.grad, self.home, None
+        if self.held is not None:
+            self.notice(grad)
+        at_home = home is not None and home.data_ptr() == self.home_address
+        at_home = at_home and home.stride() == self._strides  # type: ignore[union-attr]
+        if grad is home and at_home:
+            return self.home_address, False
+        del home
         if self._hook is not None and sums.window == 1:  # it would only slow a fused layer
             self._hook = self._hook.remove()
-        grad, self._fresh = self.tensor.grad, None
-        if grad is not None and grad is self.home and grad.data_ptr() == self.home_address:
-            self.held = False
+        if grad is None:
+            if sums.torn:
+                sums.drop(index)
+            if at_home and torch_private.references(self.home) == self._own_references:
+                return self.home_address, True
+            if self.home is not None and not self.home_is_kept():
+                return self.home_address, True
+        elif self.bring_home(grad):
             return self.home_address, False
-        if not self.may_use_home(grad):
-            self._fresh, empty = own_target(self.tensor)
-            return self._fresh.data_ptr(), empty
-        if grad is not None:
-            self.bring_home(grad)
-        return self.home_address, grad is None
+        self._fresh, empty = own_target(self.tensor)
+        return self._fresh.data_ptr(), empty
 
     def after_write(self) -> None:
         tensor, fresh, self._fresh = self.tensor, self._fresh, None
@@ -208,11 +240,12 @@ def lasting(tensor: Tensor) -> Parameter:
     return find(tensor) or _register(tensor, _new_parameter(tensor))
 
 
-def wrap(tensor: Tensor, label: str) -> Parameter:
-    """The Parameter that a store or an older optimizer has for this tensor, or else a new one."""
+def wrap(tensor: Tensor, label: str, fresh: bool) -> Parameter:
+    """The Parameter that a store or an older optimizer has for this tensor, unless `fresh`."""
+    drop_spent(tensor)
     if tensor.grad is not None and tensor.grad_dtype is torch.float32:
-        _refuse_rounded(tensor.grad)
-    found = find(tensor)
+        refuse_rounded(tensor.grad)
+    found = None if fresh else find(tensor)
     if found is not None and observer_of(found).address == tensor.data_ptr():
         found.requires_grad = tensor.requires_grad
         return found
@@ -222,8 +255,26 @@ def wrap(tensor: Tensor, label: str) -> Parameter:
         raise type(error)(f"{label} cannot be optimized: {error}") from None
 
 
+def adopt(parameter: Parameter) -> Grad:
+    """Once an optimizer has taken it."""
+    observer = observer_of(parameter)
+    _register(observer.tensor, parameter)
+    sum_in_fp32(observer.tensor)
+    observer.hook(parameter.sums.window)
+    if (hooks := torch_private.tensor_hooks(observer.tensor)) is not None:
+        torch_private.set_tensor_hooks(observer.tensor, hooks)  # `swap_tensors` cuts them off
+    return observer
+
+
+def drop_spent(tensor: Tensor) -> None:
+    """A backward pass has reached it, so its optimizer's spent gradients must go."""
+    if spent := (torch_private.tensor_hooks(tensor) or {}).get(KEY):
+        spent()
+
+
 def is_watched(tensor: Tensor) -> bool:
-    """In a backward pass: whether the user has a hook on this tensor's gradient."""
+    """In a backward pass: whether the user has a hook on this tensor's gradient. Ours runs now."""
+    drop_spent(tensor)
     return bool(torch_private.tensor_hooks(tensor))
 
 
@@ -245,74 +296,7 @@ def _after_accumulation(tensor: Tensor) -> None:
     if parameter is None or grad is None or grad.requires_grad:
         return
     observer = observer_of(parameter)
-    # DDP expects a sparse gradient to stay sparse, so that waits for the step.
-    strays = observer.may_use_home(grad) and grad is not observer.home
-    if strays and grad.layout is torch.strided:
+    if observer.held is not None:
+        observer.notice(grad)
+    if grad.layout is torch.strided:  # DDP expects a sparse gradient to stay sparse
         observer.bring_home(grad)
-
-
-class Grads:
-    """The observers of an optimizer's sums, in flat lists, as a model may have thousands."""
-
-    def __init__(self, parameters: Sequence[Parameter]) -> None:
-        self._observers = [observer_of(parameter) for parameter in parameters]
-        self.tensors = [observer.tensor for observer in self._observers]
-        self._addresses = [observer.address for observer in self._observers]
-        self._strides = [observer.layout[2] for observer in self._observers]
-        self._unhooked = list(zip(parameters, self.tensors, strict=True))
-        for parameter, tensor in self._unhooked:
-            _register(tensor, parameter)
-            sum_in_fp32(tensor)
-        self.thaw()
-
-    def have_moved(self) -> bool:
-        """The old memory is still held, so a new dtype or device always means a new address."""
-        return (
-            list(map(Tensor.data_ptr, self.tensors)) != self._addresses
-            or list(map(Tensor.stride, self.tensors)) != self._strides
-        )
-
-    def thaw(self) -> None:
-        """Follow `requires_grad_(True)`. As in torch, a `.grad` set by hand counts too."""
-        for parameter, tensor in self._unhooked:
-            if not parameter.requires_grad and (tensor.requires_grad or tensor.grad is not None):
-                parameter.requires_grad = True
-            observer_of(parameter).hook(parameter.sums.window)
-        self._unhooked = [pair for pair in self._unhooked if not pair[1].requires_grad]
-
-    def gather(self) -> list[bool]:
-        """Bring every `.grad` home, and say which tensors have one."""
-        grads: list[Any] = list(map(_grad_of, self.tensors))
-        homes, strays = [], []
-        for observer, grad in zip(self._observers, grads, strict=True):
-            if grad is None or (observer.home is grad and observer.is_intact()):
-                continue
-            _refuse_rounded(grad)
-            if grad.layout is torch.strided:
-                homes.append(observer.intact_home())
-                strays.append(grad.detach() if grad.requires_grad else grad)
-                observer.hook(1)
-            else:
-                observer.bring_home(grad)
-        if homes:
-            torch_private.copy_all(homes, strays)
-        return [grad is not None for grad in grads]
-
-    def hold(self) -> None:
-        """Inside an accumulation window: from now on, notice a sum that is taken away."""
-        for observer, grad in zip(self._observers, map(_grad_of, self.tensors), strict=True):
-            if grad is not None and observer.home is not None and not grad.requires_grad:
-                observer.bring_home(grad)
-                observer.held = True
-
-    def release(self) -> bool:
-        """Stop holding, and say whether a sum was taken away."""
-        lost = False
-        for observer, grad in zip(self._observers, map(_grad_of, self.tensors), strict=True):
-            lost |= observer.lost or (observer.held and grad is None)
-            observer.held = observer.lost = False
-        return lost
-
-    def clear(self) -> None:
-        for tensor in self.tensors:
-            tensor.grad = None

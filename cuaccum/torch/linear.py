@@ -83,7 +83,7 @@ def _route(parameter: Tensor, node: object, in_place: bool) -> int:
     except RuntimeError:  # `autograd.grad` wants this gradient, and `.grad` left alone
         return _RETURNED
     dense = parameter.is_contiguous() or parameter.t().is_contiguous()
-    watched = torch_private.tensor_hooks(parameter)
+    watched = torch_private.tensor_hooks(parameter) and grads.is_watched(parameter)
     return _IN_PLACE if in_place and dense and not watched else _RETURNED
 
 

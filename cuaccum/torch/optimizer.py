@@ -1,10 +1,11 @@
-"""What the torch optimizers share. Each keeps a cuaccum optimizer, its *core*, in step with it."""
+"""What the torch optimizers share."""
 
 import inspect
+import math
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain
-from operator import is_
+from numbers import Real
 from typing import Any, ClassVar
 
 import torch
@@ -13,148 +14,164 @@ from torch import Tensor
 from cuaccum import torch_private
 from cuaccum.dist.agreement import together
 from cuaccum.dist.topology import communicator
+from cuaccum.grads.ops import grad_norm
 from cuaccum.grads.parameter import Parameter
+from cuaccum.optim import saved
 from cuaccum.optim.optimizer import CommonOptions
 from cuaccum.optim.optimizer import Optimizer as Core
 from cuaccum.optim.result import StepResult
 from cuaccum.optim.scaler import LossScaler
 from cuaccum.optim.state import State
+from cuaccum.signals import SignalsHeld
 from cuaccum.torch import state
-from cuaccum.torch.grads import Grads, as_tensor, wrap
+from cuaccum.torch.cores import Follower
+from cuaccum.torch.grads import as_tensor
+from cuaccum.torch.spent import Cause
+from cuaccum.torch.state import Group
 
-Group = dict[str, Any]
+_COMMON = [inspect.signature(Core).parameters[name] for name in CommonOptions.__annotations__]
 
-# Other keys of a group are kept for schedulers and the like. These would seem to change the update.
-_NOT_HONOURED = ("amsgrad", "maximize", "dampening", "differentiable", "max_grad_norm")
+
+def _forwarded(name: str) -> Any:
+    def assign(self: Any, value: Any) -> None:
+        setattr(self.follower.core, name, value)
+        self.follower.common[name] = value
+
+    return property(
+        lambda self: getattr(self.follower.core, name), assign, doc="As at construction."
+    )
 
 
 class Optimizer(torch.optim.Optimizer):
     """The base of the update rules for torch. `cuaccum.Optimizer` has their common options.
 
-    `params` is what torch's optimizers take. Each parameter's `.grad` becomes an fp32 view of the
-    optimizer's buffer, and 16-bit weights get fp32 masters. `last_result` tells what the latest
-    step did.
+    `params` is what torch's optimizers take. Each parameter's `.grad` becomes fp32, and 16-bit
+    weights get fp32 masters. `last_result` tells what the latest step did.
     """
 
-    _core_type: ClassVar[Callable[..., Core]]
-    _option_names: ClassVar[tuple[str, ...]]
+    _rules: ClassVar[tuple[str, str | None]]
+    max_grad_norm, max_skips = _forwarded("max_grad_norm"), _forwarded("max_skips")
 
-    def __init_subclass__(cls, core: type[Core] | None = None) -> None:
-        if core is not None:
-            cls._core_type, cls._option_names = staticmethod(core), core.rule.options
-            cls.__signature__ = inspect.signature(core)  # type: ignore[attr-defined]
+    def __init_subclass__(cls, rule: str | None = None, amsgrad: str | None = None) -> None:
+        """A rule's second base class takes its arguments, and makes `defaults` of them."""
+        if rule is not None:
+
+            def __init__(self: Any, *args: Any, **options: Any) -> None:
+                Optimizer.__init__(self, *args, **options)
+
+            own = inspect.signature(cls.__bases__[1]).parameters.values()
+            first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+            vars(__init__)["__signature__"] = inspect.Signature([first, *own, *_COMMON])
+            cls._rules, cls.__init__, cls.__signature__ = (rule, amsgrad), __init__, None  # type: ignore
 
     def __init__(self, params: Any, *args: Any, **options: Any) -> None:
-        kind = type(self)
-        if not hasattr(self, "_core_type"):
+        if not hasattr(self, "_rules"):
             raise TypeError("Optimizer is a base class: use a rule, such as cuaccum.torch.AdamW")
-        known = [*self._option_names, *CommonOptions.__annotations__]
-        if unknown := [name for name in options if name not in known]:
-            raise TypeError(
-                f"{kind.__name__} has no option {unknown[0]!r}; it takes {', '.join(known)}"
-            )
-        self._args = [_number(value) for value in args]
-        self._options = {name: _number(value) for name, value in options.items()}
+        common = {
+            key: state.plain(options.pop(key)) for key in options.keys() & {p.name for p in _COMMON}
+        }
+        if "betas" in options and isinstance(options["betas"], Sequence):
+            options["betas"] = _betas(options["betas"])
+        self._start(common)
+        with together(*(communicator(key, common.get(key)) for key in ("comm", "model_comm"))):
+            super().__init__(params, *args, **options)
+            for group in self.param_groups:
+                _tidy(group)
+            prepared = self.follower.prepare(self.param_groups)
+        with SignalsHeld():
+            self.follower.build(self.param_groups, self.defaults, *prepared)
+
+    def _start(self, common: dict[str, Any]) -> None:
+        self.follower, self._lock = Follower(self._rules, common), threading.RLock()
         self.last_result: StepResult | None = None
-        with together(*(communicator(key, options.get(key)) for key in ("comm", "model_comm"))):
-            super().__init__(params, {})
-            groups = self._core_groups(self.param_groups)
-        self._take(self._core_type(groups, *self._args, **self._options))
-        self.defaults.update(self._core.defaults)
-        for group in self.param_groups:
-            group.update(self.defaults | group)
-        self.register_state_dict_post_hook(_add_state, prepend=True)
+        self._multiplier: float | None = None  # of the latest step, if its norm tells of `.grad`
+        self._sees_writes, self._idle_steps = True, 0
 
-    def _core_groups(self, groups: Sequence[Group], first: int = 0) -> list[Group]:
-        core_groups = []
-        wrapped: dict[int, Parameter] = {}  # so that the core recognizes a repeat
-        for group in groups:
-            if refused := [key for key in _NOT_HONOURED if group.get(key)]:
-                raise ValueError(
-                    f"a parameter group sets {refused[0]}, but it can set only "
-                    f"{', '.join(self._option_names)} of {type(self).__name__}'s options"
-                )
-            parameters = []
-            names = group.get("param_names", [None] * len(group["params"]))
-            for i, (name, tensor) in enumerate(zip(names, group["params"], strict=True), first):
-                parameter = wrap(tensor, f"parameter {name or i!r}")
-                parameters.append(wrapped.setdefault(id(tensor), parameter))
-                parameters[-1].name = name
-            first += len(parameters)
-            options = {name: _number(group[name]) for name in self._option_names if name in group}
-            core_groups.append({**options, "params": parameters})
-        return core_groups
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in CommonOptions.__annotations__ and not hasattr(type(self), name):
+            raise AttributeError(f"{name} cannot be changed: build a new optimizer")
+        super().__setattr__(name, value)
 
-    def _take(self, core: Core) -> None:
-        self._core = core
-        self._grads = Grads(core.shard.parameters)
+    @contextmanager
+    def _calling(
+        self, name: str, collective: bool = True, mends: bool = False, wanted: Sequence[Group] = ()
+    ) -> Iterator[Core]:
+        """Around each call: the core, brought up to date with the groups, tensors and `state`."""
+        follower = self.follower
+        with SignalsHeld(), self._lock, follower.core.shard.sums.lock:
+            alone = not follower.core.shard.topology.has_ranks
+            if alone:  # else the other ranks must hear of its errors
+                follower.follow(self.param_groups, self.defaults, wanted)
+            with follower.core.shard.acting(name, collective, mends):
+                if not alone:
+                    follower.follow(self.param_groups, self.defaults, wanted)
+                if follower.live.seen and not mends:
+                    follower.live.absorb(follower.core.shard, follower.members.tensors)
+                yield follower.core
+
+    @property
+    def state(self) -> Any:
+        """As in torch. The tensors are fp32 views of the optimizer's own, and edits take effect."""
+        follower = self.follower
+        if hasattr(follower, "core"):
+            with self._lock:
+                follower.live.show(follower.core.shard, follower.members.tensors)
+        return follower.live.entries
+
+    @state.setter
+    def state(self, entries: Any) -> None:
+        _ = self.state  # so that whatever `entries` lacks counts as removed
+        self.follower.live.entries = entries
 
     def add_param_group(self, param_group: Group) -> None:
         """Take on more parameters, with fresh state. Collective."""
-        if not hasattr(self, "_core"):  # torch's constructor is collecting the first groups
+        follower, groups = self.follower, self.param_groups
+        if not hasattr(follower, "core"):  # torch's constructor is collecting the first groups
             super().add_param_group(param_group)
             return
-        core, groups = self._current(), len(self.param_groups)
-        try:
-            with together(core.shard.topology.comm):
-                super().add_param_group(param_group)
-                (group,) = self._core_groups([param_group], len(self._grads.tensors))
-            core.add_param_group(group)
-        except Exception:
-            del self.param_groups[groups:]
-            raise
-        self._take(core)
-
-    def _current(self) -> Core:
-        """The core, brought up to date with the groups and the parameters."""
-        core = self._core
-        listed = list(chain.from_iterable(group["params"] for group in self.param_groups))
-        if len(listed) != len(self._grads.tensors) or not all(
-            map(is_, listed, self._grads.tensors)
-        ):
-            raise RuntimeError(
-                "the parameters in param_groups were changed: add more with add_param_group, "
-                "or build a new optimizer"
-            )
-        for core_group, group in zip(core.param_groups, self.param_groups, strict=True):
-            for name in self._option_names:
-                core_group[name] = _number(group[name])
-        if self._grads.have_moved():
-            self._follow_move()
-        self._grads.thaw()
-        return self._core
-
-    def _follow_move(self) -> None:
-        """After `model.to()` or `p.data =`: a new core on the new memory, with the same state."""
-        old = self._core.shard
-        old.refuse_if_superseded()
-        old.refuse_if_waiting("follow parameters to new memory")
-        if old.topology.has_ranks:
-            raise RuntimeError(
-                "parameters were moved or cast after this optimizer was built, which it cannot "
-                "follow with comm or model_comm: call model.to() first"
-            )
-        groups = self._core_groups(self.param_groups)
-        new = state.carried_over(
-            old, groups, lambda: self._core_type(groups, *self._args, **self._options)
-        )
-        self._take(new)
+        known, shard = len(groups), follower.core.shard
+        with SignalsHeld(), self._lock:
+            try:
+                if not shard.topology.has_ranks and follower.members.have_moved():
+                    follower.follow(groups, self.defaults)
+                with follower.core.shard.acting("add_param_group"):
+                    with together(shard.topology.comm):
+                        super().add_param_group(param_group)
+                        _tidy(groups[-1])
+                    if follower.can_add(groups):
+                        return follower.add(groups[-1])
+                follower.follow(groups, self.defaults)
+            except BaseException:
+                del groups[known:]
+                raise
 
     def _keeps_grad_scaler_out(self) -> bool:
         """True makes GradScaler leave `.grad` alone and set `found_inf`, so that `step` refuses.
 
         It would unscale a window's sum many times, or skip a collective step on one rank only.
+        Otherwise it may now skip the step, and the gradients must not outlast that.
         """
-        shard = self._core.shard
-        return shard.sums.window > 1 or shard.scaler is not None or shard.topology.has_ranks
+        shard = self.follower.core.shard
+        refuses = shard.sums.window > 1 or shard.scaler is not None or shard.topology.has_ranks
+        if not refuses:
+            self.follower.members.spend(Cause.INSPECTED)
+        return refuses
 
-    vars()[torch_private.UNSCALES_BY_ITSELF] = property(_keeps_grad_scaler_out)
+    # torch's constructors assign it for `fused=True`.
+    vars()[torch_private.UNSCALES_BY_ITSELF] = property(_keeps_grad_scaler_out, lambda *_: None)
 
     @torch_private.not_compiled  # type: ignore[untyped-decorator]
-    def step(self, closure: Callable[[], Any] | None = None, grad_multiplier: Any = 1.0) -> Any:
-        """Update the weights from their `.grad`s, times `grad_multiplier`, and set those to None.
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        grad_multiplier: Any = 1.0,
+        *,
+        last: bool = False,
+    ) -> Any:
+        """Update the weights from their `.grad`s, times `grad_multiplier`. Collective.
 
-        Returns what `closure` does, as in torch. Collective.
+        The gradients stay readable, but are spent: the next backward pass drops them first.
+        `last=True` ends an accumulation window early. Returns what `closure` does, as in torch.
         """
         if "found_inf" in vars(self):
             raise RuntimeError(
@@ -170,37 +187,80 @@ class Optimizer(torch.optim.Optimizer):
                 )
             with torch.enable_grad():
                 loss = closure()
-
-        core = self._current()
-        shard, sums = core.shard, core.shard.sums
-        shard.refuse_if_superseded()
-        if sums.calls and self._grads.release():
-            sums.calls = 0
-            raise RuntimeError(
-                f"a .grad was cleared or replaced inside a window of accumulation_steps="
-                f"{sums.window}. Clear gradients with the optimizer's zero_grad(), not the "
-                "model's; with transformers.Trainer, leave accumulation_steps at 1"
-            )
-        if sums.calls + 1 < sums.window:
-            self.last_result = core.step(grad_multiplier)
-            self._grads.hold()
-            return loss
-        with shard.running():  # the copies must follow writes from other streams
-            shard.place_thawed()
-            sums.adopt(self._grads.gather())
-        self.last_result = core.step(grad_multiplier)
-        self._grads.clear()
+        updates = self.follower.core.ends_window(last)
+        with self._calling("step", updates) as core, torch.no_grad():
+            members, sums = self.follower.members, core.shard.sums
+            if sums.calls and members.release():
+                sums.calls = 0
+                raise RuntimeError(
+                    f"a .grad was cleared or replaced inside a window of accumulation_steps="
+                    f"{sums.window}. Clear gradients with the optimizer's zero_grad(), not the "
+                    "model's; with transformers.Trainer, leave accumulation_steps at 1"
+                )
+            if self._has_only_spent_gradients(core) and updates:
+                self.last_result = StepResult()
+                return loss
+            members.settle(drop=self._sees_writes)
+            if updates:
+                self._update(core, grad_multiplier, last)
+            else:
+                self.last_result = core.step(grad_multiplier)
+                members.hold()
         return loss
+
+    def _update(self, core: Core, multiplier: Any, last: bool) -> None:
+        follower, shard, steps = self.follower, core.shard, core.shard.sums.steps
+        members, reused = follower.members, shard.topology.comm.size > 1
+        members.mend()
+        try:
+            with shard.running():  # the copies must follow writes from other streams
+                shard.place_thawed()
+                follower.pass_options(self.param_groups, on_device=True)
+                with members.at_home(reused):
+                    self.last_result = core.step(multiplier, last=last)
+        finally:
+            if shard.sums.steps != steps:  # it may raise after the step, as for max_skips
+                members.clear() if reused else members.spend(Cause.STEPPED)
+        known = isinstance(multiplier, float) and not core.scaler and not shard.topology.has_ranks
+        self._multiplier, self._idle_steps = multiplier if known else None, 0
+        if follower.live.seen:
+            follower.live.show(shard, members.tensors)
+
+    def _has_only_spent_gradients(self, core: Core) -> bool:
+        """Writes through `.data`, or by a CUDA graph, leave no trace but in the norm."""
+        members = self.follower.members
+        stepped = [spent for spent in members.spent() if spent.cause is Cause.STEPPED]
+        if not stepped or not self._sees_writes or core.shard.topology.has_ranks:
+            return False
+        grads = [tensor.grad for tensor in members.tensors if tensor.grad is not None]
+        if not grads or sum(len(spent.unchanged()) for spent in stepped) < len(grads):
+            return False
+        core.shard.refuse_if_waiting("update")
+        if not self._idle_steps:
+            self._spent_norm = self.last_result.grad_norm if self.last_result else None
+        if self._multiplier and self._spent_norm is not None and math.isfinite(self._spent_norm):
+            norm = float(grad_norm([grad.to_dense() for grad in grads])) * abs(self._multiplier)
+            if not math.isclose(norm, self._spent_norm, rel_tol=1e-6):
+                self._sees_writes = False
+                return False
+        self._idle_steps += 1
+        if core.max_skips and self._idle_steps % core.max_skips == 0:
+            raise RuntimeError(
+                f"max_skips={core.max_skips} steps in a row found only gradients that an earlier "
+                "step had used: run backward, or assign .grad or write to it, not to its .data"
+            )
+        return True
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop or zero the gradients. Inside an accumulation window, do nothing."""
-        if self._core.shard.sums.calls:
-            return
-        self._core.zero_grad()
-        if set_to_none:
-            self._grads.clear()
-        else:
-            super().zero_grad(set_to_none=False)
+        with SignalsHeld(), self._lock:
+            core = self.follower.core
+            with core.shard.sums.lock:
+                if core.shard.sums.calls and not core.shard.sums.torn:
+                    return
+                core.zero_grad()
+                self.follower.members.settle(drop=False)
+                super().zero_grad(set_to_none)
 
     @property
     def lr(self) -> float:
@@ -209,95 +269,168 @@ class Optimizer(torch.optim.Optimizer):
 
     @lr.setter
     def lr(self, value: float) -> None:
-        core = self._current()
-        core.lr = _number(value)
-        for group in self.param_groups:
-            group["lr"] = core.lr
+        with self._calling("set lr", collective=False) as core:
+            self.follower.pass_options(self.param_groups)
+            core.lr = state.plain(value)
+            for group in self.param_groups:
+                if isinstance(group["lr"], Tensor):
+                    group["lr"].fill_(core.lr)
+                else:
+                    group["lr"] = core.lr
 
     @property
     def step_count(self) -> int:
         """The number of applied updates. On a GPU, reading it waits for the device."""
-        return self._core.step_count
+        return self.follower.core.step_count
 
     @property
     def scaler(self) -> LossScaler | None:
         """The loss scaler that the optimizer was given."""
-        return self._core.scaler
+        return self.follower.core.scaler
 
     @property
     def loss_scale(self) -> Tensor:
         """The scaler's scale as a 0-d tensor, in the same memory. Multiply the loss by it."""
-        if self._grads.have_moved():
-            self._current()
         if self.scaler is None:
             raise RuntimeError("there is no loss scale: pass scaler=cuaccum.LossScaler()")
-        with self._core.shard.running():
+        if self.follower.members.have_moved():
+            with self._calling("read the scale", collective=False):
+                pass
+        with self.follower.core.shard.running():
             return as_tensor(self.scaler.scale)
 
     def _parameter(self, tensor: Tensor) -> Parameter:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"parameter must be a tensor, not {type(tensor).__name__}")
-        for member, parameter in zip(self._grads.tensors, self._core.shard.parameters, strict=True):
+        for i, member in enumerate(self.follower.members.tensors):
             if member is tensor:
-                return parameter
+                return self.follower.core.shard.parameters[i]
         raise ValueError(f"the parameter of shape {tuple(tensor.shape)} is not in this optimizer")
 
     def master(self, parameter: Tensor) -> Tensor:
         """A copy of the parameter's whole fp32 value, on its device. Collective."""
-        core = self._current()
-        with core.shard.running():
+        with self._calling("master") as core, core.shard.running():
             # Into torch's pool, which orders the reuse of memory across its own streams.
             return as_tensor(core.master(self._parameter(parameter))).clone()
 
     def set_master(self, parameter: Tensor, value: Any) -> None:
         """Set the parameter's fp32 value, and its weight to that rounded. Call it on every rank."""
-        self._current().set_master(self._parameter(parameter), value)
+        with self._calling("set_master", collective=False) as core:
+            core.set_master(self._parameter(parameter), value)
 
+    @torch_private.not_compiled  # type: ignore[untyped-decorator]
     def state_dict(self) -> dict[str, Any]:
-        """As in torch, with CPU copies of the fp32 masters and states. Collective."""
-        return super().state_dict()
+        """As in torch, whose optimizers load it. The tensors are fp32 CPU copies. Collective."""
+        before, after = torch_private.state_dict_hooks(self)
+        for hook in before.values():
+            hook(self)
+        with self._calling("state_dict") as core:
+            self.follower.pass_options(self.param_groups)
+            packed = state.dump(core.shard, self.param_groups, self.follower.live.entries)
+        for hook in after.values():
+            packed = hook(self, packed) or packed
+        return packed
 
+    @torch_private.not_compiled  # type: ignore[untyped-decorator]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take a `state_dict`, bit for bit, and drop the gradients. Weights are left alone."""
+        """Take a `state_dict` of this rule's, ours bit for bit or torch's. Weights are left alone.
+
+        The next backward pass drops the present gradients. Collective.
+        """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
+        before, after = torch_private.load_hooks(self)
         state_dict = dict(state_dict)
-        pre_hooks, post_hooks = torch_private.load_hooks(self)
-        for before in pre_hooks.values():
-            state_dict = before(self, state_dict) or state_dict
-        with self.lend(loading=True) as shard:
-            groups = state.load(shard, state_dict, self.param_groups)
-            for group, saved in zip(self.param_groups, groups, strict=True):
-                group.update(saved)
-        for after in post_hooks.values():
-            after(self)
+        for hook in before.values():
+            state_dict = hook(self, state_dict) or state_dict
+        self._load(state_dict)
+        for hook in after.values():
+            hook(self)
+
+    def _load(self, given: Mapping[str, Any]) -> None:
+        follower, groups = self.follower, self.param_groups
+        wanted = [group for group in given.get("param_groups") or () if isinstance(group, dict)]
+        with self._calling("load_state_dict", mends=True, wanted=wanted) as core:
+            with core.shard.topology.together():
+                found = state.saved_groups(given, groups)
+                description, foreign = state.convert(core.shard, given, found, groups)
+                options = list(map(state.options_of, found))
+                description["groups"] = [follower.options(g, core.rule.name) for g in options]
+            saved.load_state_dict(core.shard, description)
+            for group, values in zip(groups, options, strict=True):
+                group.update(values)
+                group.update({"decoupled_weight_decay": True} if self._rules[0] == "AdamW" else {})
+            follower.live.entries.clear()
+            follower.live.entries.update(foreign)
+            self._loaded()
+            follower.members.spend(Cause.LOADED)
+
+    def _loaded(self) -> None:
+        live, members = self.follower.live, self.follower.members
+        members.release()
+        live.forget_values()
+        if live.seen:
+            live.show(self.follower.core.shard, members.tensors)
 
     @contextmanager
     def lend(self, loading: bool) -> Iterator[State]:
-        """For a save or a load, `cuaccum.save` and `cuaccum.load` among them."""
-        core = self._current()
-        yield core.shard
-        if loading:
-            for group, core_group in zip(self.param_groups, core.param_groups, strict=True):
-                group.update({name: core_group[name] for name in self._option_names})
-            self._grads.release()
-            self._grads.clear()
+        """For `cuaccum.save` and `cuaccum.load`."""
+        with self._calling("load" if loading else "save", mends=loading) as core:
+            pairs = list(zip(self.param_groups, core.param_groups, strict=True))
+            for group, core_group in pairs:
+                own = {key: value for key, value in group.items() if key not in state.MEMBERS}
+                core_group.update({key: state.plain(value) for key, value in own.items()})
+                if self._rules[0] == "AdamW":
+                    del core_group["decoupled_weight_decay"]
+            self.follower.pass_options(self.param_groups)
+            before = [dict(core_group) for _, core_group in pairs]
+            yield core.shard
+            if loading:
+                for (group, core_group), old in zip(pairs, before, strict=True):
+                    for key in core_group.keys() - {"params"}:
+                        if key not in old or core_group[key] is not old[key]:
+                            _assign(group, key, core_group[key])
+                self._loaded()
+                self.follower.members.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        raise TypeError(
-            f"{type(self).__name__} shares its parameters' memory, so it cannot be copied or "
-            "pickled: save its state_dict()"
+        if self.follower.core.shard.topology.has_ranks:
+            raise TypeError("an optimizer with ranks cannot be copied or pickled: use state_dict()")
+        with self._calling("state_dict") as core:
+            self.follower.pass_options(self.param_groups)
+            packed = state.dump(core.shard, self.param_groups, self.follower.live.entries)
+        common = self.follower.common | {"scaler": self.scaler and True}
+        common = {key: value for key, value in common.items() if "comm" not in key}
+        own = {"defaults": self.defaults, "param_groups": self.param_groups}
+        return own | {"common": common, "packed": packed}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        if "packed" not in pickled:  # torch's way for a wrapper to hand over state and groups
+            for name, value in pickled.items():
+                setattr(self, name, value)
+            return
+        self._start(pickled["common"] | {"scaler": pickled["common"]["scaler"] and LossScaler()})
+        own = {key: pickled[key] for key in ("defaults", "param_groups")}
+        torch.optim.Optimizer.__setstate__(self, own)
+        self.follower.build(
+            self.param_groups, self.defaults, *self.follower.prepare(self.param_groups)
         )
+        self._load(pickled["packed"])
+        self.follower.members.settle(drop=False)
 
 
-def _add_state(optimizer: Any, packed: dict[str, Any]) -> None:
-    """A hook, so that the user's own hooks see the whole dict."""
-    with optimizer.lend(loading=False) as shard:
-        packed.update(state.dump(shard))
+def _betas(given: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(float(beta) if isinstance(beta, Real) else beta for beta in given)
 
 
-def _number(value: Any) -> Any:
-    """torch lets a rate or a beta be a tensor."""
-    if isinstance(value, tuple):
-        return tuple(map(_number, value))
-    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+def _tidy(group: Group) -> None:
+    """A configuration library's list could not be loaded with `weights_only`."""
+    if isinstance(group.get("betas"), Sequence):
+        group["betas"] = _betas(group["betas"])
+
+
+def _assign(group: Group, key: str, value: Any) -> None:
+    if isinstance(group.get(key), Tensor):
+        group[key].fill_(value)
+    else:
+        group[key] = value

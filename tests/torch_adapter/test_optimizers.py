@@ -2,7 +2,6 @@
 
 import inspect
 from contextlib import nullcontext
-from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from torch.optim import lr_scheduler
 
 import cuaccum as ca
 import cuaccum.torch as cat
+from cuaccum.optim.optimizer import CommonOptions
 
 from .support import (
     BF16,
@@ -38,14 +38,14 @@ def test_each_rule_gives_the_bits_of_its_namesake(rule):
     ours = getattr(cat, rule)([weight], 0.05, max_grad_norm=2.0)
     core = getattr(ca, rule)([parameter], 0.05, max_grad_norm=2.0)
     assert isinstance(ours, torch.optim.Optimizer)
-    assert ours.defaults == core.defaults
-    assert inspect.signature(type(ours)) == inspect.signature(type(core))
+    assert ours.defaults.items() >= core.defaults.items()
+    taken = inspect.signature(type(ours)).parameters.keys()
+    assert taken >= {*core.defaults, *CommonOptions.__annotations__}
     for seed in range(1, 4):
         weight.grad = batch(seed, shape=(9, 7))
         parameter.accumulate(weight.grad)
         assert ours.step(grad_multiplier=torch.tensor(0.5)) is None
         assert repr(ours.last_result) == repr(core.step(0.5))
-        assert weight.grad is None
     assert weight.tolist() == parameter.data.tolist()
     assert ours.step_count == 3
 
@@ -94,7 +94,7 @@ def test_an_unfused_16_bit_parameter_sums_in_fp32_in_the_flat_buffer(all_are_lar
     (weight * 2**-12).sum().backward()
     assert weight.grad.tolist() == [1 + 2**-12] * 3
     address = weight.grad.data_ptr()
-    assert address == opt._core.shard.sums.buckets[0].whole.ctypes.data
+    assert address == opt.follower.core.shard.sums.buckets[0].whole.ctypes.data
     opt.step()
     assert weight.tolist() == [-(2**-12)] * 3
     weight.sum().backward()
@@ -132,7 +132,7 @@ def test_gradients_return_to_the_flat_buffer_once_none_is_kept(all_are_large):
     model = fused(mlp())
     opt = cat.SGD(model.parameters())
     usual = addresses()
-    assert usual == set(opt._core.shard.sums.addresses)
+    assert usual == set(opt.follower.core.shard.sums.addresses)
     kept = [p.grad for p in model.parameters()]
     assert addresses().isdisjoint(usual)
     kept.clear()
@@ -281,9 +281,11 @@ def test_clearing_the_model_inside_a_window_is_refused(fuse, backward_again):
 @pytest.mark.parametrize(
     ("build", "error", "message"),
     [
-        (lambda p: cat.AdamW([p], fused=True), TypeError, "AdamW has no option 'fused'; it takes"),
-        (lambda p: cat.AdamW([{"params": [p], "amsgrad": True}]), ValueError, "sets amsgrad"),
-        (lambda p: cat.AdamW([p], lr=-1.0), ValueError, "lr must be in"),
+        (lambda p: cat.AdamW([p], fuse=True), TypeError, "unexpected keyword argument 'fuse'"),
+        (lambda p: cat.AdamW([p], differentiable=True), ValueError, "differentiable"),
+        (lambda p: cat.Lamb([{"params": [p], "amsgrad": True}]), ValueError, "sets amsgrad"),
+        (lambda p: cat.AdamW([p], lr=-1.0), ValueError, "Invalid learning rate"),
+        (lambda p: cat.Lamb([p], lr=-1.0), ValueError, "lr must be in"),
         (lambda p: cat.AdamW([p, p]), ValueError, "repeated"),
         (lambda p: cat.AdamW([p], comm="gloo"), TypeError, "comm must be a communicator"),
         (lambda p: cat.Lars([p]), TypeError, "'lr'"),
@@ -312,11 +314,7 @@ def test_misuse_after_construction():
         opt.master(model[3].weight)
     with pytest.raises(RuntimeError, match="no loss scale"):
         _ = opt.loss_scale
-    with pytest.raises(TypeError, match="save its state_dict"):
-        deepcopy(opt)
+    train(model, opt, [0])
     model[0].bias.data = torch.ones(4)
     with pytest.raises(RuntimeError, match=r"had shape \(10,\), but now has \(4,\)"):
-        opt.step()
-    opt.param_groups[0]["params"].append(model[3].weight)
-    with pytest.raises(RuntimeError, match="add more with add_param_group"):
         opt.step()

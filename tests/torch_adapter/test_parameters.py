@@ -166,7 +166,7 @@ def test_a_dropped_optimizer_frees_its_memory():
     model = fused(mlp())
     opt = cat.AdamW(model.parameters())
     train(model, opt, [0])
-    memory = weakref.ref(opt._core.shard.sums.buckets[0].whole.base)
+    memory = weakref.ref(opt.follower.core.shard.sums.buckets[0].whole.base)
     del opt
     gc.collect()
     assert memory() is None

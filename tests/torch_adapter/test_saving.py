@@ -83,17 +83,23 @@ def test_a_state_dict_is_a_copy_and_hooks_see_all_of_it():
     opt.register_load_state_dict_post_hook(lambda opt: seen.append(opt.lr))
     saved = opt.state_dict()
     train(model, opt, [0])
-    assert not saved["state"][0]["moment1"].any()
+    assert not saved["state"][0]["exp_avg"].any()
     opt.load_state_dict(saved)
     assert (seen, opt.step_count) == ([6, 0.5], 0)
+
+
+def trained(rule, order=iter, **options):
+    model = mlp()
+    train(model, opt := rule(order(list(model.parameters())), **options), [0])
+    return opt
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: torch.optim.AdamW(mlp().parameters()), "must come from a cuaccum.torch optimizer"),
+        (lambda: trained(torch.optim.SGD, momentum=0.9), "none of the states of AdamW"),
         (lambda: cat.Lamb(mlp(BF16).parameters()), "rule Lamb"),
-        (lambda: cat.AdamW(mlp().parameters()), "dtype float32"),
+        (lambda: trained(torch.optim.AdamW, order=reversed), "shape"),
         (lambda: cat.AdamW(mlp(BF16)[0].parameters()), "has 2 parameters"),
     ],
 )

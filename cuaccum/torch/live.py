@@ -1,0 +1,161 @@
+"""`opt.state`: views of the core's state under torch's names, and the taking in of edits to it."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cuaccum import arrays, torch_private
+from cuaccum.optim.state import MASTER, State
+from cuaccum.torch.grads import as_tensor
+
+TORCH_NAMES = {
+    "moment1": "exp_avg",
+    "moment2": "exp_avg_sq",
+    "max_moment2": "max_exp_avg_sq",
+    "infinity_norm": "exp_inf",
+    "velocity": "momentum_buffer",
+    "mean_square": "mean_square",
+    MASTER: "master",
+}
+OUR_KEYS = {"step", *TORCH_NAMES.values()}
+
+
+def count_of(entry: Mapping[str, Any], fields: Sequence[str], label: str) -> int:
+    """torch's SGD keeps no count, but has stepped if it has a buffer."""
+    step = entry.get("step")
+    if step is None:
+        return int(any(entry.get(TORCH_NAMES[field]) is not None for field in fields))
+    if not float(step).is_integer() or step < 0:
+        raise ValueError(f"the step of {label} must be a whole number from 0, not {step}")
+    return int(step)
+
+
+class LiveState:
+    """It costs a step nothing until somebody has looked."""
+
+    def __init__(self) -> None:
+        self.entries: Any = defaultdict(dict)
+        self.seen = False
+        self._shown: dict[int, dict[str, tuple[Tensor, int]]] = {}  # our views, and their addresses
+        self._steps, self._steps_version = torch.empty(0), 0
+
+    def show(self, shard: State, tensors: Sequence[Tensor]) -> None:
+        """Give each placed tensor that has had none its entry, and bring the steps up to date."""
+        self.seen = True
+        with shard.running(), torch.inference_mode(False):
+            counts = as_tensor(shard.counts)[1:]
+            if len(counts) != len(self._steps) or not self._shown:
+                self._renew_steps(counts, tensors)
+            elif torch_private.version(self._steps) == self._steps_version:  # else it was edited
+                self._steps_version = torch_private.version(self._steps.copy_(counts))
+            for i in sorted(shard.pieces.keys() - self._shown.keys()):
+                views = self._views(shard, i)
+                self._shown[i] = {name: (view, view.data_ptr()) for name, view in views.items()}
+                self.entries[tensors[i]] = views | self.entries.get(tensors[i], {})
+
+    def _renew_steps(self, counts: Tensor, tensors: Sequence[Tensor]) -> None:
+        old, edited = self._steps, torch_private.version(self._steps) != self._steps_version
+        self._steps = counts.float()
+        self._steps_version = torch_private.version(self._steps)
+        if edited and self._shown:
+            self._steps[: len(old)] = old
+        for i, shown in self._shown.items():
+            step, entry = self._steps[i], self.entries.get(tensors[i], {})
+            if entry.get("step") is shown["step"][0]:
+                entry["step"] = step
+            shown["step"] = step, step.data_ptr()
+
+    def _views(self, shard: State, i: int) -> dict[str, Tensor]:
+        views, weight = {"step": self._steps[i]}, shard.weight(i)
+        for field in shard.fields(i) if shard.topology.shards.size == 1 else ():
+            # Each has a storage of its own, or saving one would save its whole bucket.
+            values = shard.view(i, field, range(weight.size))
+            memory = as_tensor(values) if weight.size else self._steps.new_empty(0)
+            strides = [stride // weight.itemsize for stride in weight.strides]
+            views[TORCH_NAMES[field]] = memory.as_strided(weight.shape, strides)
+        return views
+
+    def forget_views(self) -> None:
+        """They are of an older core, and from now on count as values that the caller gave."""
+        self._shown = {}
+
+    def hide(self) -> None:
+        self.entries.clear()
+        self.seen, self._shown = False, {}
+
+    def forget_values(self) -> None:
+        """After a load, which has replaced whatever the entries said."""
+        for entry in self.entries.values():
+            for key in OUR_KEYS.intersection(entry) if isinstance(entry, dict) else ():
+                del entry[key]
+        self._shown = {}
+
+    def absorb(self, shard: State, tensors: Sequence[Tensor]) -> None:
+        """Give the core what the caller has replaced or removed. What is missing starts afresh."""
+        edited = {}
+        for i, tensor in enumerate(tensors):
+            entry, shown = self.entries.get(tensor, {}), self._shown.get(i)
+            if shown is None and OUR_KEYS.isdisjoint(entry):
+                continue
+            if shown is None or not all(
+                entry.get(name) is view and view.data_ptr() == address
+                for name, (view, address) in shown.items()
+            ):
+                edited[i] = self._values(shard, i, entry, shown or {})
+        steps_edited = self._shown and torch_private.version(self._steps) != self._steps_version
+        if not edited and not steps_edited:
+            return
+        with shard.running() as backend:
+            shard.place(list(edited))
+            counts = backend.download(shard.counts)
+            if steps_edited:
+                counts[1 : 1 + len(self._steps)] = self._steps.cpu().numpy()
+            for i, (count, values) in edited.items():
+                counts[1 + i] = count
+                for field, value in values.items():
+                    self._write(shard, i, field, value)
+            backend.upload(shard.counts, counts)
+        self._steps_version = torch_private.version(self._steps)
+        for i in edited:
+            entry, _ = self.entries.get(tensors[i], {}), self._shown.pop(i, None)
+            self.entries[tensors[i]] = entry
+            for key in OUR_KEYS.intersection(entry):
+                del entry[key]
+        self.show(shard, tensors)
+
+    def _values(
+        self,
+        shard: State,
+        i: int,
+        entry: Mapping[str, Any],
+        shown: Mapping[str, tuple[Tensor, int]],
+    ) -> tuple[int, dict[str, Tensor | None]]:
+        """A count, and host copies of the changed fields: a value may be another entry's view."""
+        shape, label = shard.weight(i).shape, f"parameter {i}"
+        values: dict[str, Tensor | None] = {}
+        for field in shard.fields(i):
+            name = TORCH_NAMES[field]
+            value, (view, address) = entry.get(name), shown.get(name, (None, 0))
+            if value is None and view is None and shown and entry.get("step") is not None:
+                continue  # sharded, and so never shown
+            if view is not None and value is view and view.data_ptr() == address:
+                continue
+            if value is not None and getattr(value, "shape", None) != shape:
+                if field != MASTER:  # which code that resizes the others does not know of
+                    raise RuntimeError(
+                        f"the {name} of {label} had shape {tuple(getattr(value, 'shape', ()))}, "
+                        f"but now has {shape} as its parameter's: resize or delete its opt.state"
+                    )
+                value = None
+            values[field] = None if value is None else value.detach().to("cpu", copy=True).float()
+        return count_of(entry, shard.rule.states, label), values
+
+    def _write(self, shard: State, i: int, field: str, value: Tensor | None) -> None:
+        if value is None:
+            shard.reset([i], [field])
+        else:
+            order = arrays.axis_order(shard.weight(i))
+            shard.write(i, field, 0, value.to_dense().permute(order).reshape(-1).numpy())
