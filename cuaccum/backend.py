@@ -86,8 +86,16 @@ class Backend(Hashable, Protocol):
     def plan(self, dtype: Dtype, jobs: tuple[GradAdd, ...], kernel: str) -> Launch:
         """The jobs, on inputs of `dtype`. Each launch must give them distinct accumulators."""
 
-    def scatter_rows(self, table: Array, indexes: Array, rows: Array, overwrite: bool) -> None:
-        """`table[indexes[i]] += rows[i]`, in order of i. fp32 and int64; `table` is dense."""
+    def sum_at(self, start: int, like: Array) -> Array:
+        """The fp32 memory at an address, in the shape and axis order of a non-empty array."""
+
+    def scatter_rows(
+        self, table: Array, indexes: Array, rows: Array, overwrite: bool, skip: int = -1
+    ) -> None:
+        """`table[indexes[i]] += rows[i]` in order of i, except where the index is `skip`.
+
+        `table` is dense fp32. `indexes` (int64) and `rows` (fp16, bf16 or fp32) are C-contiguous.
+        """
 
     def accumulate(self, spans: Table, scale: Scalar = 1.0) -> None:
         """`target += scale * source`, or `=` where the span overwrites. Scale 1 copies exactly."""

@@ -53,11 +53,41 @@ def allocate(size: int, device: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def is_transformed() -> bool:
-    """Whether torch.func, forward-mode differentiation or the tracer is at work."""
-    return bool(
-        _C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or _C._is_tracing()
-    )
+# Whether torch.func or the tracer is at work, and forward-mode differentiation's level, or -1.
+in_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
+in_jit_trace: Callable[[], bool] = _C._is_tracing
+dual_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level")
+this_pass: Callable[[], int] = _C._current_graph_task_id  # a number for the running backward pass
+this_node: Callable[[], Any] = _C._current_autograd_node
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hook_first(tensor: Any, hook: Callable[[Tensor], Tensor | None]) -> Any:
+    """`register_hook`, ahead of the hooks that the tensor has."""
+    earlier = list(tensor._backward_hooks or ())
+    handle = tensor.register_hook(hook)
+    for key in earlier:  # the engine ignores `move_to_end`
+        tensor._backward_hooks[key] = tensor._backward_hooks.pop(key)
+    return handle
+
+
+def is_traced_input(tensor: Tensor) -> bool:
+    """Whether it is as it came, in a graph whose backward is traced ahead."""
+    traced = isinstance(tensor, torch._subclasses.functional_tensor.FunctionalTensor)
+    changed: Any = torch._functionalize_has_data_mutation  # type: ignore[attr-defined]
+    return traced and not changed(tensor.elem)  # type: ignore[attr-defined]
+
+
+def replays_backward() -> bool:
+    """While a graph is compiled: whether CUDA graphs or compiled autograd will run its backward."""
+    from torch._dynamo import compiled_autograd, config
+    from torch._inductor.config import triton
+
+    on = config.compiled_autograd or compiled_autograd.compiled_autograd_enabled
+    return bool(on or triton.cudagraphs)
 
 
 def bare_apply(function: Any) -> Callable[..., Tensor]:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from cuaccum.arrays import CPU, Array, Dtype, address
+from cuaccum.arrays import CPU, FLOAT32, Array, Dtype, address, shaped_like
 from cuaccum.backend import Backend, Launch, Scalar, StepKernels
-from cuaccum.cpu import convert, grad_add, multi_tensor, tape_kernels, threads
+from cuaccum.cpu import convert, grad_add, multi_tensor, scatter, tape_kernels, threads
 from cuaccum.cpu.step import CpuStep
 from cuaccum.rules import Rule
-from cuaccum.tables import GradAdd, StepArrays, Table
+from cuaccum.tables import GradAdd, Span, StepArrays, Table, span_table
 
 _ALIGNMENT = 128
 
@@ -67,10 +67,15 @@ class CpuBackend:
             raise ValueError(f"kernel must be 'auto' for arrays on the CPU, not {kernel!r}")
         return grad_add.plan(self, dtype, jobs)
 
-    def scatter_rows(self, table: Array, indexes: Array, rows: Array, overwrite: bool) -> None:
+    def sum_at(self, start: int, like: Array) -> Array:
+        return shaped_like(grad_add.array_at(start, FLOAT32, (like.size,)), like)
+
+    def scatter_rows(
+        self, table: Array, indexes: Array, rows: Array, overwrite: bool, skip: int = -1
+    ) -> None:
         if overwrite:
-            table.fill(0)
-        tape_kernels.scatter_rows(table, indexes, rows)
+            self.accumulate(span_table([Span(table, None)]))
+        scatter.add_rows(table, indexes, rows, skip)
 
     def accumulate(self, spans: Table, scale: Scalar = 1.0) -> None:
         multi_tensor.accumulate(spans, float(scale))

@@ -38,7 +38,7 @@ def _plan_job(backend: Backend, dtype: Dtype, job: GradAdd) -> Launch:
     return Gemm(backend, dtype, job, through_arrays).launch if direct else through_arrays
 
 
-def _at(start: int, dtype: Dtype, shape: tuple[int, ...], *strides: int) -> Array:
+def array_at(start: int, dtype: Dtype, shape: tuple[int, ...], *strides: int) -> Array:
     layout = {"shape": shape, "strides": strides or None, "typestr": f"|V{dtype.itemsize}"}
     memory = SimpleNamespace(__array_interface__={**layout, "data": (start, False), "version": 3})
     return np.asarray(memory).view(dtype)
@@ -50,13 +50,16 @@ def _through_arrays(
     """What the kernel cannot take as it is."""
     sides = zip(job.terms, *[iter(numbers[OUTPUT_NUMBERS:])] * TERM_NUMBERS, strict=True)
     terms = [
-        (_at(left, dtype, (count, job.p), *term[:2]), _at(right, dtype, (count, job.q), *term[2:]))
+        (
+            array_at(left, dtype, (count, job.p), *term[:2]),
+            array_at(right, dtype, (count, job.q), *term[2:]),
+        )
         for term, count, left, right in sides
         if count
     ]
     length = job.p if job.bias_of_left else job.q
-    matrix = None if job.matrix is None else _at(numbers[0], job.matrix, (job.p, job.q))
-    bias = None if job.bias is None else _at(numbers[2], job.bias, (length,))
+    matrix = None if job.matrix is None else array_at(numbers[0], job.matrix, (job.p, job.q))
+    bias = None if job.bias is None else array_at(numbers[2], job.bias, (length,))
     if not terms or dtype == FLOAT64:
         for out, overwrite in (matrix, numbers[1]), (bias, numbers[3]):
             if out is not None and overwrite:

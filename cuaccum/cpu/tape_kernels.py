@@ -1,4 +1,4 @@
-"""The two operations of the tape that NumPy does slowly."""
+"""The operation of the tape that NumPy does slowly."""
 
 import math
 from typing import Any
@@ -50,10 +50,3 @@ def normal_distribution(x: Array) -> tuple[Array, Array]:
     source, (cdf, density) = np.ascontiguousarray(x), (np.empty(x.shape, x.dtype) for _ in range(2))
     _normal_all((address(cdf), address(density), address(source)), x.size)
     return cdf, density
-
-
-@kernel
-def scatter_rows(table: Array, indexes: Array, rows: Array) -> None:
-    for i in range(len(indexes)):
-        for column in range(rows.shape[1]):
-            table[indexes[i], column] += rows[i, column]

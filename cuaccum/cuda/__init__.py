@@ -3,21 +3,30 @@
 import math
 from functools import cache
 
-from cuaccum.arrays import Array, Dtype
+from cuaccum.arrays import FLOAT32, Array, Dtype, shaped_like
 from cuaccum.backend import Backend, Launch, Scalar, StepKernels
-from cuaccum.cuda import grad_add, multi_tensor
+from cuaccum.cuda import grad_add, multi_tensor, scatter
 from cuaccum.cuda.device import Gpu
 from cuaccum.cuda.step import CudaStep
 from cuaccum.rules import Rule
-from cuaccum.tables import GradAdd, StepArrays, Table
+from cuaccum.tables import GradAdd, Span, StepArrays, Table, span_table
 
 
 class CudaBackend(Gpu):
     def plan(self, dtype: Dtype, jobs: tuple[GradAdd, ...], kernel: str) -> Launch:
         return grad_add.Replay(self, dtype, jobs, kernel)
 
-    def scatter_rows(self, table: Array, indexes: Array, rows: Array, overwrite: bool) -> None:
-        multi_tensor.scatter_rows(table, indexes, rows, overwrite)
+    def sum_at(self, start: int, like: Array) -> Array:
+        cuda = self.xp.cuda
+        memory = cuda.MemoryPointer(cuda.UnownedMemory(start, 4 * like.size, None, self.index), 0)
+        return shaped_like(self.xp.ndarray((like.size,), FLOAT32, memory), like)
+
+    def scatter_rows(
+        self, table: Array, indexes: Array, rows: Array, overwrite: bool, skip: int = -1
+    ) -> None:
+        if overwrite:
+            self.accumulate(span_table([Span(table, None)]))
+        scatter.add_rows(self, table, indexes, rows, skip)
 
     def accumulate(self, spans: Table, scale: Scalar = 1.0) -> None:
         multi_tensor.accumulate(spans, scale)

@@ -1,4 +1,4 @@
-"""Launches the kernels that work on lists of loose arrays, and the embedding's scatter."""
+"""Launches the kernels that work on lists of loose arrays."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -56,13 +56,3 @@ def norm(gpu: Gpu, spans: Table) -> Array:
     finish = kernel("norm.cu", "finish_norm", SPAN_CAPACITY=SPAN_CAPACITY)
     finish((1,), (THREADS,), (sums, np.int32(chunks), result))
     return result
-
-
-def scatter_rows(table: Array, indexes: Array, rows: Array, overwrite: bool) -> None:
-    if table.size:
-        strides = (stride // table.itemsize for stride in table.strides)
-        kernel("scatter_rows.cu", "scatter_rows")(
-            (-(-len(table) // (THREADS // 32)),),
-            (THREADS,),
-            (table, *table.shape, *strides, indexes, rows, len(indexes), overwrite),
-        )

@@ -8,8 +8,11 @@ if not hasattr(torch.Tensor, "grad_dtype"):
         "keep an fp32 gradient for a 16-bit weight: upgrade torch"
     )
 
+from cuaccum.torch.census import coverage
 from cuaccum.torch.deferral import deferred
 from cuaccum.torch.fuse import fuse_linears
+from cuaccum.torch.grouped import fused_grouped_linear
+from cuaccum.torch.linear import fused_linear
 from cuaccum.torch.optimizer import Optimizer
 from cuaccum.torch.rules import SGD, Adam, Adamax, AdamW, DecayedAdagrad, Lamb, Lars
 
@@ -22,6 +25,9 @@ __all__ = [
     "Lamb",
     "Lars",
     "Optimizer",
+    "coverage",
     "deferred",
     "fuse_linears",
+    "fused_grouped_linear",
+    "fused_linear",
 ]
