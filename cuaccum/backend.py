@@ -100,6 +100,16 @@ class Backend(Hashable, Protocol):
     def accumulate(self, spans: Table, scale: Scalar = 1.0) -> None:
         """`target += scale * source`, or `=` where the span overwrites. Scale 1 copies exactly."""
 
+    def copy_unless(self, spans: Table, veto: Array) -> None:
+        """`target = source`, unless the one fp64 in `veto` is other than 0."""
+
+    def fingerprint(self, spans: Table, stride: int, turn: Array, total: Array) -> None:
+        """Set the uint32 `total` to a hash of some of the targets' elements, and their places.
+
+        Those are the ones whose index is `turn[0]`, an int64, modulo `stride`, and all of each
+        target that is one chunk.
+        """
+
     def norm(self, spans: Table) -> Array:
         """The L2 norm of all the sources, as a 0-d fp32 array."""
 

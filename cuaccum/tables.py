@@ -212,6 +212,7 @@ DECISION = np.dtype(
         ("min_scale", "f8"),
         ("share", "f8"),  # of the squared gradients that this rank counts: 1 / replicas
         ("checksum", "i8"),  # 32 bits of what ranks must have alike; the factor's are mixed in
+        ("fingerprint", "u8"),  # 0, or the address of a uint32 to mix in too
         ("checksum_weight", "f8"),  # the weights of all ranks sum to 0
         ("largest_norm", "f8"),  # after clipping; above it the gradients count as not finite
         ("mailbox", "u8"),  # 0, or the address of SKIPS and DISAGREEMENTS

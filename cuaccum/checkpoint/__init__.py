@@ -13,6 +13,7 @@ from cuaccum import arrays
 from cuaccum.arguments import flag
 from cuaccum.checkpoint import folders, index, reading, replacing, writing
 from cuaccum.dist.agreement import disagreement
+from cuaccum.grads.exchange import require_same_weights
 from cuaccum.optim import saved
 from cuaccum.optim.state import State
 from cuaccum.signals import SignalsHeld
@@ -52,6 +53,8 @@ def _save(folder: object, state: State, replace: bool) -> None:
             description = saved.describe(state)
         writing.check_keys(description["parameters"])
         saved.match(state, description)  # what could not be loaded must replace nothing
+    with state.running() as backend:  # each rank writes a share of them
+        require_same_weights(backend, topology, [p.view.array for p in state.parameters])
     token = topology.from_leaders(secrets.token_hex(8))[0]
     stage, stages, limit = topology.stage, topology.stages, index.size_limit(state)
 

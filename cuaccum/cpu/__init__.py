@@ -80,6 +80,13 @@ class CpuBackend:
     def accumulate(self, spans: Table, scale: Scalar = 1.0) -> None:
         multi_tensor.accumulate(spans, float(scale))
 
+    def copy_unless(self, spans: Table, veto: Array) -> None:
+        if not veto[0]:
+            multi_tensor.accumulate(spans, 1.0)
+
+    def fingerprint(self, spans: Table, stride: int, turn: Array, total: Array) -> None:
+        total[...] = multi_tensor.fingerprint(spans, stride, int(turn[0]))
+
     def norm(self, spans: Table) -> Array:
         return multi_tensor.norm(spans)
 

@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from cuaccum.arrays import Array
+from cuaccum.arrays import DTYPE_CODES, FLOAT32, Array
 from cuaccum.cpu import threads
 from cuaccum.cpu.atomics import fetch_add
 from cuaccum.cpu.jit import Jitted, inlined, kernel
 from cuaccum.cpu.lanes import add_squares, no_sums, repeat, total
-from cuaccum.cpu.memory import load, look_ahead, rounded, store, swept
+from cuaccum.cpu.memory import load, look_ahead, pointer_to, rounded, store, swept
 from cuaccum.cpu.sharing import share, this_call
 from cuaccum.tables import CHUNK, Table, chunk_rows
 
 CLAIM = 16  # chunks that a thread takes at a time
+_FLOAT32 = DTYPE_CODES[FLOAT32]
 
 
 @inlined
@@ -95,8 +96,28 @@ def _unscale_span(span: Any, chunk: int, args: Any) -> None:
         flag[0] = True
 
 
-_accumulate_chunks, _square_chunks, _unscale_chunks = map(
-    over_chunks, (_accumulate_span, _square_span, _unscale_span)
+@inlined
+def _scramble(bits: Any, place: int) -> Any:
+    """The twin of raw_kernels/fingerprint.cu's. Numba widens each result, so it is cut again."""
+    x = np.uint32(np.uint32(bits ^ np.uint32(place * 0x9E3779B1)) * np.uint32(0x85EBCA6B))
+    x = np.uint32(np.uint32(x ^ x >> 15) * np.uint32(0xC2B2AE35))
+    return np.uint32(x ^ x >> 16)
+
+
+@inlined
+def _hash_span(span: Any, chunk: int, args: Any) -> None:
+    (start, stop), (stride, turn, sums) = chunk_range(span, chunk), args
+    gap = stride if span.size > CHUNK else 1
+    wide, narrow = pointer_to(span.target, np.uint32), pointer_to(span.target, np.uint16)
+    summed = 0
+    for i in range(start + (turn - start) % gap, stop, gap):
+        bits = wide[i] if span.target_dtype == _FLOAT32 else np.uint32(narrow[i])
+        summed += _scramble(bits, np.int64(span.first_chunk) * CHUNK + i)
+    sums[chunk] = summed
+
+
+_accumulate_chunks, _square_chunks, _unscale_chunks, _hash_chunks = map(
+    over_chunks, (_accumulate_span, _square_span, _unscale_span, _hash_span)
 )
 
 
@@ -106,6 +127,13 @@ def _run(function: Jitted, spans: Table, rows: Array, args: object) -> None:
 
 def accumulate(spans: Table, scale: float) -> None:
     _run(_accumulate_chunks, spans, chunk_rows(spans), np.float32(scale))
+
+
+def fingerprint(spans: Table, stride: int, turn: int) -> int:
+    rows = chunk_rows(spans)
+    sums = np.empty(len(rows), np.int64)
+    _run(_hash_chunks, spans, rows, (stride, turn, sums))
+    return int(sums.sum()) % 2**32
 
 
 def norm(spans: Table) -> Array:

@@ -71,7 +71,10 @@ def weigh(decisions: Table, totals: Array) -> None:
     factor = _factor(decision)
     totals[0] = decision.share * totals[0] * factor * factor
     bits = np.float64(factor).view(np.int64)
-    totals[CHECKSUM] = decision.checksum_weight * np.uint32(decision.checksum ^ bits ^ bits >> 32)
+    alike = decision.checksum
+    if decision.fingerprint:
+        alike ^= pointer_to(decision.fingerprint, np.uint32)[0]
+    totals[CHECKSUM] = decision.checksum_weight * np.uint32(alike ^ bits ^ bits >> 32)
 
 
 @kernel

@@ -31,6 +31,12 @@ class CudaBackend(Gpu):
     def accumulate(self, spans: Table, scale: Scalar = 1.0) -> None:
         multi_tensor.accumulate(spans, scale)
 
+    def copy_unless(self, spans: Table, veto: Array) -> None:
+        multi_tensor.copy_unless(spans, veto)
+
+    def fingerprint(self, spans: Table, stride: int, turn: Array, total: Array) -> None:
+        multi_tensor.fingerprint(spans, stride, turn, total)
+
     def norm(self, spans: Table) -> Array:
         return multi_tensor.norm(self, spans)
 

@@ -13,6 +13,7 @@ from cuaccum.tables import CHUNK, SPAN, Table
 
 THREADS = 256
 SPAN_CAPACITY = 120  # what fits in 4 KB of kernel parameters; longer lists take more launches
+_FINGERPRINT_BLOCKS = 1024  # enough to fill a GPU, and few enough that their atomics cost nothing
 _SPANS = np.dtype([("rows", SPAN, SPAN_CAPACITY), ("count", "i4")], align=True)
 
 
@@ -41,6 +42,19 @@ def _by_value_or_pointer(scale: Scalar) -> tuple[Any, Array | None]:
 
 def accumulate(spans: Table, scale: Scalar) -> None:
     _launch("accumulate.cu", "accumulate", spans, *_by_value_or_pointer(scale))
+
+
+def copy_unless(spans: Table, veto: Array) -> None:
+    _launch("accumulate.cu", "copy_unless", spans, veto)
+
+
+def fingerprint(spans: Table, stride: int, turn: Array, total: Array) -> None:
+    total.fill(0)
+    for (chunks,), batch in _batches(spans):
+        blocks = min(-(-chunks // (THREADS // 32)), _FINGERPRINT_BLOCKS)
+        kernel("fingerprint.cu", "fingerprint", SPAN_CAPACITY=SPAN_CAPACITY)(
+            (blocks,), (THREADS,), (batch, np.int32(chunks), np.int32(stride), turn, total)
+        )
 
 
 def unscale(gpu: Gpu, spans: Table, loss_scale: Scalar) -> Array:

@@ -1,14 +1,32 @@
 """Makes one rank's error every rank's, so that none is left waiting in a collective."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
 import numpy as np
 
 from cuaccum.dist.communicator import Communicator
 
 _KINDS = (TypeError, ValueError, OSError, RuntimeError)
+
+Report: TypeAlias = tuple[int, str]  # an error as it travels: its kind and its message
+
+
+def report_of(error: BaseException) -> Report:
+    kind = next((i for i, kind in enumerate(_KINDS) if isinstance(error, kind)), -1)
+    return kind, str(error) or type(error).__name__
+
+
+def error_of(report: Report) -> Exception:
+    return _KINDS[report[0]](report[1])
+
+
+def passed_on(reports: Sequence[Report | None], where: str = "") -> Report | None:
+    """The first of the ranks' reports, with its rank."""
+    heard = ((r[0], f"rank {rank} failed{where}: {r[1]}") for rank, r in enumerate(reports) if r)
+    return next(heard, None)
 
 
 @contextmanager
@@ -22,18 +40,14 @@ def together(*comms: Communicator) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        own = error
-        kind = next((i for i, kind in enumerate(_KINDS) if isinstance(error, kind)), -1)
-        report = kind, str(error) or type(error).__name__
+        own, report = error, report_of(error)
     for comm in comms:
-        failures = [(rank, r) for rank, r in enumerate(comm.gather_objects(report)) if r]
-        if failures and not report:
-            rank, (kind, message) = failures[0]
-            report = kind, f"rank {rank} failed: {message}"
+        heard = passed_on(comm.gather_objects(report))
+        report = report or heard
     if own:
         raise own
     if report:
-        raise _KINDS[report[0]](report[1])
+        raise error_of(report)
 
 
 def _plain(value: object) -> object:
@@ -52,9 +66,10 @@ def disagreement(comm: Communicator, facts: Mapping[str, object]) -> str | None:
     # Digests first: with many ranks and tensors, the facts themselves are large.
     digests = comm.gather_objects(hashlib.sha256(repr(sorted(texts.items())).encode()).hexdigest())
     other = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    # Even if these ranks agree: those of a grid must all make the same number of collectives.
+    gathered = comm.gather_objects(texts if other and comm.rank in (0, other) else None)
     if other is None:
         return None
-    gathered = comm.gather_objects(texts if comm.rank in (0, other) else None)
     first, second = gathered[0], gathered[other]
     name = next(name for name in {**first, **second} if first.get(name) != second.get(name))
     return (

@@ -64,3 +64,13 @@ class SingleRank:
 
     def split(self, color: int, device: int) -> Communicator:
         return self
+
+
+def communicator(name: str, comm: Any) -> Communicator:
+    if comm is None:
+        return SingleRank()
+    if not isinstance(comm, Communicator):
+        raise TypeError(
+            f"{name} must be a communicator from cuaccum.dist, not {type(comm).__name__}"
+        )
+    return comm

@@ -6,7 +6,9 @@ summed by one rank in a fixed order, so that all ranks get the same bits.
 """
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -19,6 +21,28 @@ from cuaccum.tables import Span, span_table
 Message: TypeAlias = tuple[int, Array]  # the other rank, and a non-empty NumPy array of bytes
 
 SMALL_BYTES = 1 << 16  # up to here, the number of hops costs more than the bytes do
+_HEAD_BYTES = 160  # a Python value's first message: its size, and enough for most of them
+
+_prelude: ContextVar[Callable[[], None] | None] = ContextVar("prelude", default=None)
+
+
+@contextmanager
+def before_first_message(prelude: Callable[[], None], through_host: bool) -> Iterator[None]:
+    """Run `prelude` once: if the block's collective is one of these, as late as can be."""
+    _prelude.set(prelude)
+    try:
+        if not through_host:
+            _run_prelude()
+        yield
+        _run_prelude()
+    finally:
+        _prelude.set(None)
+
+
+def _run_prelude() -> None:
+    if prelude := _prelude.get():
+        _prelude.set(None)
+        prelude()
 
 
 class Channel(Protocol):
@@ -35,6 +59,8 @@ class HostCommunicator:
 
     A GPU buffer passes through host memory, three pieces at most at a time, and the host waits.
     """
+
+    through_host = True
 
     def __init__(self, channel: Channel, members: Sequence[int], rank: int) -> None:
         self._channel, self._members = channel, members
@@ -137,6 +163,7 @@ class HostCommunicator:
         return piece if isinstance(piece, np.ndarray) else self._inbox_like(piece)
 
     def _exchange(self, send: tuple[int, Array] | None, receive: tuple[int, Array] | None) -> None:
+        _run_prelude()
         messages = [
             (self._members[side[0]], side[1].view(np.uint8)) if side and side[1].size else None
             for side in (send, receive)
@@ -144,17 +171,19 @@ class HostCommunicator:
         self._channel.exchange(*messages)
 
     def _send_object(self, rank: int, value: Any) -> None:
-        data = np.frombuffer(bytearray(pickle.dumps(value)), np.uint8)
-        for piece in np.array([data.size], np.int64), *self._pieces(data):
+        body = pickle.dumps(value)
+        sized = bytearray(len(body).to_bytes(8, "little") + body).ljust(_HEAD_BYTES, b"\0")
+        data = np.frombuffer(sized, np.uint8)
+        for piece in data[:_HEAD_BYTES], *self._pieces(data[_HEAD_BYTES:]):
             self._exchange((rank, piece), None)
 
     def _receive_object(self, rank: int) -> Any:
-        size = np.empty(1, np.int64)
-        self._exchange(None, (rank, size))
-        data = np.empty(size[0], np.uint8)
-        for piece in self._pieces(data):
+        head = np.empty(_HEAD_BYTES, np.uint8)
+        self._exchange(None, (rank, head))
+        rest = np.empty(max(0, 8 + int.from_bytes(head[:8], "little") - _HEAD_BYTES), np.uint8)
+        for piece in self._pieces(rest):
             self._exchange(None, (rank, piece))
-        return pickle.loads(data.tobytes())
+        return pickle.loads(head[8:].tobytes() + rest.tobytes())
 
 
 def _read(piece: Any) -> Array:

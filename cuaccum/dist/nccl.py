@@ -1,5 +1,6 @@
 """GPUs joined by CuPy's binding of NCCL."""
 
+import ctypes
 import importlib
 from typing import Any
 
@@ -13,7 +14,8 @@ class NcclCommunicator:
 
     `bootstrap` is any other communicator: it carries NCCL's id, and later the Python values of
     construction and checkpoints. Each rank needs a GPU of its own. Buffers travel on the current
-    stream, the host never waits, and a CUDA graph can capture them.
+    stream, the host never waits, and a CUDA graph can capture them. NCCL's own communicator lasts
+    until the process ends.
     """
 
     def __init__(self, bootstrap: Communicator) -> None:
@@ -31,6 +33,9 @@ class NcclCommunicator:
             unique_id = self._nccl.get_unique_id() if self.rank == 0 else None
         unique_id = bootstrap.gather_objects(unique_id)[0]
         self._comm = self._nccl.NcclCommunicator(self.size, unique_id, self.rank)
+        # Its destructor waits for every graph that used it and for the other ranks, so a job would
+        # never exit. A module's list would not do, as that is cleared at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._comm))
         self._splits: dict[tuple[int, ...], Communicator] = {}
 
     def __repr__(self) -> str:
@@ -63,7 +68,7 @@ class NcclCommunicator:
         return self._bootstrap.gather_objects(value)
 
     def split(self, color: int, device: int) -> Communicator:
-        # Kept: each holds device memory, and ranks that destroy one at different times may hang.
+        # Kept: each holds device memory for good.
         colors = tuple(self.gather_objects(color))
         if colors not in self._splits:
             with self._cuda.Device(self._device):

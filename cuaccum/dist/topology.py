@@ -3,7 +3,7 @@
 import secrets
 import zlib
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,21 +11,13 @@ import numpy as np
 
 from cuaccum.arguments import count, flag
 from cuaccum.arrays import FLOAT32, FLOATS, Array
+from cuaccum.backend import Backend
 from cuaccum.dist.agreement import disagreement, together
+from cuaccum.dist.calls import Calls
 from cuaccum.dist.communicator import Communicator, SingleRank
 from cuaccum.tables import USED_FLAGS
 
 Facts = Mapping[str, object]
-
-
-def communicator(name: str, comm: Any) -> Communicator:
-    if comm is None:
-        return SingleRank()
-    if not isinstance(comm, Communicator):
-        raise TypeError(
-            f"{name} must be a communicator from cuaccum.dist, not {type(comm).__name__}"
-        )
-    return comm
 
 
 @dataclass(frozen=True)
@@ -98,10 +90,10 @@ class Topology:
     The ranks of `comm` are one stage of a model, and `model_comm` has some of each stage.
     """
 
-    def __init__(
-        self, device: int, comm: Communicator, model_comm: Communicator, options: RankOptions
-    ) -> None:
+    def __init__(self, backend: Backend, calls: Calls, options: RankOptions) -> None:
+        (comm, model_comm), device = calls.communicators(), backend.index
         self.comm, self.model_comm, self.options = comm, model_comm, options
+        self.calling, self.stepping = calls.calling, calls.stepping
         self.has_ranks = comm.size > 1 or model_comm.size > 1
         self.stage, self.stages, self._speaks_for_stage = 0, 1, True
         if self.has_ranks:
@@ -120,13 +112,16 @@ class Topology:
             if options.hierarchical and sharded:
                 self.across = comm.split(shard, device)
         self.checksum_weight = _checksum_weight(comm, self.stage)
+        self._calls = calls
+        calls.enrol(backend)
+        self.checksum = calls.checksum
 
     def together(self) -> AbstractContextManager[None]:
         return together(self.comm, self.model_comm)
 
-    def calling(self, name: str) -> AbstractContextManager[None]:
-        """Around a collective call of the optimizer, such as "step"."""
-        return nullcontext()
+    def require_same(self, subject: str) -> None:
+        """Collective. Raise unless this stage's ranks all name this as the subject of their call."""
+        self._calls.meet(subject, False)
 
     def from_leaders(self, value: Any) -> list[Any]:
         """Collective. For each stage, the value on its rank 0."""

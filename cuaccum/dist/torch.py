@@ -40,6 +40,7 @@ class TorchCommunicator:
         self.size: int = group.size()
         backends = dist.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
         self._has_cpu, self._has_nccl = "cpu:" in backends, "cuda:nccl" in backends
+        self.through_host = not self._has_nccl
         channel = _GroupChannel(torch, group) if self._has_cpu else _StoreChannel(group)
         self._host = HostCommunicator(channel, range(self.size), self.rank)
         self._splits: dict[tuple[int, ...], Communicator] = {}

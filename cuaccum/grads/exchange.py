@@ -5,13 +5,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from cuaccum.arrays import Array
+from cuaccum.arrays import Array, address
 from cuaccum.backend import Backend
+from cuaccum.dist.agreement import disagreement
 from cuaccum.dist.topology import Topology
 from cuaccum.grads.buckets import Bucket, Member, arrange
 from cuaccum.tables import CHECKSUM, Span, Table, span_table
 
 _BYTES = np.dtype(np.uint8)
+_HASH = np.dtype(np.uint32)
+
+# A steady step compares one weight in so many between the ranks, and other ones each time. It is a
+# prime, lest it fall in step with a matrix's rows.
+SAMPLE_STRIDE = 251
 
 
 class Local:
@@ -23,15 +29,30 @@ class Local:
     def broadcast(self, weights: Mapping[int, Array]) -> None:
         """Set these weights to rank 0's."""
 
-    def prepare(self, buckets: Sequence[Bucket]) -> None:
+    def prepare(self, buckets: Sequence[Bucket], weights: Sequence[Array]) -> None:
         """Work out all that a step needs, so that it allocates nothing."""
+
+    def fingerprint(self, counts: Array, whole: bool) -> int:
+        """Hash all the weights, or this step's sample. Returns the hash's address, or 0."""
+        return 0
 
     def rounds(self, used: Array, totals: Array) -> Iterator[None]:
         """Reduce the gradients. At each yield, the caller sums `totals` over the ranks."""
         yield
 
-    def gather(self) -> None:
-        """Give every rank the weights that each has updated."""
+    def gather(self, totals: Array) -> None:
+        """Give every rank the weights that each has updated, unless the ranks have disagreed."""
+
+
+def require_same_weights(backend: Backend, topology: Topology, weights: Sequence[Array]) -> None:
+    """Collective. It reads every weight, and the host waits."""
+    if topology.comm.size > 1:
+        total, turn = backend.empty(1, _HASH), backend.zeros(1, np.dtype(np.int64))
+        backend.fingerprint(span_table(Span(weight, None) for weight in weights), 1, turn, total)
+        if problem := disagreement(
+            topology.comm, {"the weights' hash": backend.download(total)[0]}
+        ):
+            raise RuntimeError(f"{problem}: load or edit weights on every rank alike")
 
 
 def _copies(staging: Array, runs: Iterable[tuple[Member, slice]], outward: bool) -> Table:
@@ -48,6 +69,7 @@ class Dense(Local):
         self._buckets: list[Bucket] = []
         self._agreed: int | None = None  # how many of them every rank is known to have
         self._gathers: list[tuple[Table, Array, Table]] = []
+        self._weights, self._hash = span_table([]), backend.empty(1, _HASH)
 
     def broadcast(self, weights: Mapping[int, Array]) -> None:
         backend, comm = self._backend, self._topology.comm
@@ -59,7 +81,8 @@ class Dense(Local):
             if comm.rank != 0:
                 backend.accumulate(_copies(staging, runs, False))
 
-    def prepare(self, buckets: Sequence[Bucket]) -> None:
+    def prepare(self, buckets: Sequence[Bucket], weights: Sequence[Array]) -> None:
+        self._weights = span_table(Span(weight, None) for weight in weights)
         new, reduce_dtype = buckets[len(self._buckets) :], self._topology.options.reduce_dtype
         if new and reduce_dtype != "float32":
             largest = max(bucket.whole.size for bucket in buckets)
@@ -76,6 +99,13 @@ class Dense(Local):
             self.checksum = zlib.crc32(tensors.encode(), self.checksum)
         if self._agreed is None:  # construction has compared the parameters
             self._agreed = len(buckets)
+
+    def fingerprint(self, counts: Array, whole: bool) -> int:
+        # The sample moves on with the count of updates, so a difference stays in it until mended.
+        self._backend.fingerprint(self._weights, 1 if whole else SAMPLE_STRIDE, counts, self._hash)
+        if self._backend.capturing():
+            self._backend.keep_until_done(self._hash)
+        return address(self._hash)
 
     def rounds(self, used: Array, totals: Array) -> Iterator[None]:
         """A parameter may have been unfrozen on this rank alone. So new buckets travel only once
@@ -111,9 +141,10 @@ class Dense(Local):
         if sent is not bucket.whole:
             self._backend.accumulate(span_table([Span(bucket.whole[own], sent[own])]))
 
-    def gather(self) -> None:
-        shards = self._topology.shards
+    def gather(self, totals: Array) -> None:
+        # Weights that differ must stay as they are: mixed, they would pass the next comparison.
+        shards, veto = self._topology.shards, totals[CHECKSUM : CHECKSUM + 1]
         for pack, staging, unpack in self._gathers[: self._agreed] if shards.size > 1 else ():
             self._backend.accumulate(pack)
             shards.all_gather(staging)
-            self._backend.accumulate(unpack)
+            self._backend.copy_unless(unpack, veto)

@@ -10,8 +10,9 @@ from cuaccum.arguments import Arguments, as_fp32, copied, count, expect_shape, f
 from cuaccum.arrays import FLOAT32, FLOAT64, FLOATS, Array
 from cuaccum.backend import Backend, Scalar
 from cuaccum.dist.agreement import together
+from cuaccum.dist.calls import Calls
 from cuaccum.dist.communicator import Communicator, SingleRank
-from cuaccum.dist.topology import RankOptions, Topology, communicator, require_agreement
+from cuaccum.dist.topology import RankOptions, Topology, require_agreement
 from cuaccum.grads.exchange import Dense, Local
 from cuaccum.grads.parameter import Parameter
 from cuaccum.optim import saved
@@ -81,44 +82,46 @@ class Optimizer:
         hierarchical: bool = False,
         model_comm: Communicator | None = None,
     ) -> None:
-        comm, model_comm = communicator("comm", comm), communicator("model_comm", model_comm)
-        with together(comm, model_comm):
-            groups = make_groups(params, defaults, self.rule)
-            self._members = Members()
-            backend = self._members.check(groups)
-            self._policy = _policy(max_grad_norm, skip_nonfinite, scaler)
-            self.max_skips = max_skips
-            window = count("accumulation_steps", accumulation_steps)
-            shard_ranks = comm.size if shard_ranks is None else shard_ranks
-            options = RankOptions(
-                shard_ranks, average, reduce_dtype, clip_after_reduce, hierarchical
-            )
-            options.check(comm, model_comm, backend.index)
+        calls = Calls(comm, model_comm)
+        comm, model_comm = calls.communicators()
+        with calls.constructing():
+            with together(comm, model_comm):
+                groups = make_groups(params, defaults, self.rule)
+                self._members = Members()
+                backend = self._members.check(groups)
+                self._policy = _policy(max_grad_norm, skip_nonfinite, scaler)
+                self.max_skips = max_skips
+                window = count("accumulation_steps", accumulation_steps)
+                shard_ranks = comm.size if shard_ranks is None else shard_ranks
+                options = RankOptions(
+                    shard_ranks, average, reduce_dtype, clip_after_reduce, hierarchical
+                )
+                options.check(comm, model_comm, backend.index)
 
-        stepping = {
-            "max_grad_norm": self._policy.max_grad_norm,
-            "skip_nonfinite": self._policy.skip_nonfinite,
-            "max_skips": max_skips,
-            "accumulation_steps": window,
-            "scaler": scaler and scaler.read(),
-            "clip_after_reduce": options.clip_after_reduce,
-        }
-        facts = {"the rule": self.rule.name, **vars(options), **facts_of(groups, defaults)}
-        facts["the kind of device"] = "CPU" if backend.index == arrays.CPU else "GPU"
-        require_agreement(comm, facts, model_comm, stepping)
+            stepping = {
+                "max_grad_norm": self._policy.max_grad_norm,
+                "skip_nonfinite": self._policy.skip_nonfinite,
+                "max_skips": max_skips,
+                "accumulation_steps": window,
+                "scaler": scaler and scaler.read(),
+                "clip_after_reduce": options.clip_after_reduce,
+            }
+            facts = {"the rule": self.rule.name, **vars(options), **facts_of(groups, defaults)}
+            facts["the kind of device"] = "CPU" if backend.index == arrays.CPU else "GPU"
+            require_agreement(comm, facts, model_comm, stepping)
 
-        with SignalsHeld(), backend.activated():
-            topology = Topology(backend.index, comm, model_comm, options)
-            self._mailbox = backend.mailbox(2)
-            self._exchange = Dense(backend, topology) if comm.size > 1 else Local()
-            self._slots = OutcomeSlots(backend, batch=256)
-            self.shard = State(
-                backend, self.rule, Groups(defaults, self.rule), topology, scaler, window
-            )
-            self._adopt(groups)
-            self._step, self._step_version = self._build_step(), self.shard.version
-            if scaler:
-                scaler.attach(backend)
+            with SignalsHeld(), backend.activated():
+                topology = Topology(backend, calls, options)
+                self._mailbox = backend.mailbox(2)
+                self._exchange = Dense(backend, topology) if comm.size > 1 else Local()
+                self._slots = OutcomeSlots(backend, batch=256)
+                self.shard = State(
+                    backend, self.rule, Groups(defaults, self.rule), topology, scaler, window
+                )
+                self._adopt(groups)
+                self._step, self._step_version = self._build_step(), self.shard.version
+                if scaler:
+                    scaler.attach(backend)
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         """Take on more parameters, with fresh state. Collective."""
@@ -147,7 +150,7 @@ class Optimizer:
     def _build_step(self) -> Step:
         shard, backend = self.shard, self.shard.backend
         shard.groups.upload(backend)
-        self._exchange.prepare(shard.sums.buckets)
+        self._exchange.prepare(shard.sums.buckets, [p.view.array for p in shard.parameters])
         groups, gradients = shard.groups, {i: shard.sums.arrays[i] for i in shard.pieces}
         tables = step_arrays(
             backend, shard.segments(), groups.of_tensor, groups.table, shard.counts
@@ -314,6 +317,7 @@ class Optimizer:
         """A copy of the parameter's whole fp32 value, on its device. Collective."""
         with self.shard.acting("master"), self.shard.running() as backend:
             tensor, weight = self._index(parameter), parameter.view.array
+            self.shard.topology.require_same(f"parameter {tensor}")
             if weight.dtype == FLOAT32 or tensor not in self.shard.pieces:
                 return copied(backend, weight, FLOAT32, like=weight)
             return self.shard.whole(tensor, MASTER)

@@ -11,8 +11,9 @@ Outcome = tuple[bool, bool, float | None]
 
 DISAGREEMENT = (
     "a step changed nothing and dropped its gradients, because the ranks disagree on "
-    "grad_multiplier, the loss scale, max_grad_norm, a group's options such as lr, or which "
-    "parameters have been unfrozen"
+    "grad_multiplier, the loss scale, max_grad_norm, a group's options such as lr, which "
+    "optimizer is stepping, which parameters have been unfrozen, or the weights: load or edit "
+    "those on every rank alike"
 )
 
 

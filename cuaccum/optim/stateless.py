@@ -8,7 +8,7 @@ import numpy as np
 from cuaccum.arguments import Arguments, count, expect_shape, lists, ordered_like
 from cuaccum.arrays import FLOAT32, Array
 from cuaccum.backend import to_device
-from cuaccum.dist.communicator import SingleRank
+from cuaccum.dist.calls import Calls
 from cuaccum.dist.topology import RankOptions, Topology
 from cuaccum.grads.exchange import Local
 from cuaccum.optim.groups import hyperparameter_row
@@ -65,7 +65,7 @@ def lamb_step(
                 segments.append(Segment(i, grad, weight, ordered[0], ordered[1:]))
         on_device = (to_device(backend, host) for host in (hyperparameters, counts))
         tables = step_arrays(backend, segments, [0] * tensors, *on_device)
-        alone = Topology(backend.index, SingleRank(), SingleRank(), RankOptions())
+        alone = Topology(backend, Calls(), RankOptions())
         used = np.array([row[1] is not None for row in given], bool)
         runner = Step(backend, RULES["Lamb"], tables, alone, Local(), OutcomeSlots(backend, 1), {})
         result = runner.run(used, 1.0, policy)

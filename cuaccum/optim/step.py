@@ -16,6 +16,7 @@ from cuaccum.optim.result import DISAGREEMENT, OutcomeSlots, StepResult
 from cuaccum.optim.scaler import LossScaler
 from cuaccum.rules import Rule
 from cuaccum.tables import (
+    CHECKSUM,
     COEFFICIENTS,
     DECISION,
     DISAGREEMENTS,
@@ -120,7 +121,7 @@ class Step:
         slot, result = self._slots.take(policy.has_norm)
         decision = _decision(multiplier, policy, slot)
         decision["largest_norm"] = self._largest_norm
-        with changing():
+        with self._topology.stepping(self._backend), changing():
             self._run(used, decision, policy, checksum)
         return result
 
@@ -135,7 +136,9 @@ class Step:
             if topology.options.average:
                 decision["multiplier"] /= topology.comm.size
             decision["share"] = 1 / topology.replicas
-            decision["checksum"] = checksum ^ self._exchange.checksum
+            decision["checksum"] = checksum ^ self._exchange.checksum ^ topology.checksum
+            whole = self._unconfirmed and not self._backend.capturing()
+            decision["fingerprint"] = self._exchange.fingerprint(self._arrays.counts, whole)
             decision["checksum_weight"] = topology.checksum_weight
         for _ in self._exchange.rounds(used, totals):
             self._kernels.measure(used, which if policy.has_norm else Measure.NONE, decision)
@@ -143,7 +146,7 @@ class Step:
         topology.sum_over_model(totals)
         self._kernels.decide(decision)
         self._kernels.update(topology.sum_norms if topology.shards.size > 1 else None)
-        self._exchange.gather()
+        self._exchange.gather(totals)
         if self._backend.capturing():
             self._backend.keep_until_done((self._arrays, self._own_clip, self._exchange.narrow))
 
@@ -153,8 +156,9 @@ class Step:
         On GPUs it waits for the first step alone, which is the likeliest to fail.
         """
         if self._unconfirmed and not self._backend.capturing():
-            self._backend.download(self._arrays.totals[:1])
-            self._unconfirmed = bool(mailbox[DISAGREEMENTS])
+            # Not from the mailbox, in which ranks find an earlier step's news at different times.
+            checksum = self._arrays.totals[CHECKSUM : CHECKSUM + 1]
+            self._unconfirmed = bool(self._backend.download(checksum)[0])
         if mailbox[DISAGREEMENTS]:
             mailbox[DISAGREEMENTS] = 0
             raise RuntimeError(DISAGREEMENT)

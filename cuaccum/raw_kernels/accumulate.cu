@@ -19,3 +19,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     tile.store(span.target, sum, span.target_dtype);
   });
 }
+
+// Sets the targets to the sources, unless *veto is other than 0. One block per chunk.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    copy_unless(const __grid_constant__ Spans spans, const double* veto) {
+  if (*veto != 0.0) return;
+  const Span span = spans.find(spans.block_chunk());
+  Chunk(span, spans.block_chunk()).for_each_tile(aligned(span.target, span.source), [&](auto tile) {
+    tile.store(span.target, tile.load(span.source, span.source_dtype), span.target_dtype);
+  });
+}

@@ -44,6 +44,7 @@ struct Decision {  // cuaccum.tables.DECISION
   double min_scale;
   double share;
   i64 checksum;
+  const u32* fingerprint;
   double checksum_weight;
   double largest_norm;
   i64* mailbox;

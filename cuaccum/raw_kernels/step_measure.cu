@@ -28,7 +28,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
   if (threadIdx.x == 0) step.totals[blockIdx.x] = decision.share * sum * factor * factor;
 
   const i64 bits = __double_as_longlong(factor);
-  const double checksum = decision.checksum_weight * u32(decision.checksum ^ bits ^ bits >> 32);
+  const i64 alike = decision.checksum ^ (decision.fingerprint ? *decision.fingerprint : 0);
+  const double checksum = decision.checksum_weight * u32(alike ^ bits ^ bits >> 32);
   const int first = gridDim.x + blockIdx.x * THREADS + threadIdx.x;
   for (int i = first; i < USED_FLAGS + step.tensors; i += gridDim.x * THREADS) {
     const int count = i < USED_COUNT ? 0 : i == USED_COUNT ? used_count : used.has(i - USED_FLAGS);

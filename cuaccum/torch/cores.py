@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from cuaccum.dist.agreement import together
 from cuaccum.grads.parameter import Parameter
 from cuaccum.optim.groups import NOT_OF_EVERY_GROUP
 from cuaccum.optim.optimizer import Optimizer as Core
@@ -89,8 +88,7 @@ class Follower:
     def add(self, group: Group) -> None:
         """Collective. `group` is the torch optimizer's newest."""
         core, known = self.core, len(self.members.tensors)
-        with together(core.shard.topology.comm):
-            (given,) = self._core_groups([group], core.rule.name, False, known)
+        (given,) = self._core_groups([group], core.rule.name, False, known)
         core.add_param_group(given)
         self.members.extend(core.shard.parameters[known:])
         self._listed.append(list(group["params"]))

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from cuaccum import torch_private
-from cuaccum.dist.agreement import together
-from cuaccum.dist.topology import communicator
+from cuaccum.dist.calls import Calls
 from cuaccum.grads.ops import grad_norm
 from cuaccum.grads.parameter import Parameter
 from cuaccum.optim import saved
@@ -73,7 +72,7 @@ class Optimizer(torch.optim.Optimizer):
         if "betas" in options and isinstance(options["betas"], Sequence):
             options["betas"] = _betas(options["betas"])
         self._start(common)
-        with together(*(communicator(key, common.get(key)) for key in ("comm", "model_comm"))):
+        with Calls(common.get("comm"), common.get("model_comm")).constructing():
             super().__init__(params, *args, **options)
             for group in self.param_groups:
                 _tidy(group)
@@ -135,9 +134,8 @@ class Optimizer(torch.optim.Optimizer):
                 if not shard.topology.has_ranks and follower.members.have_moved():
                     follower.follow(groups, self.defaults)
                 with follower.core.shard.acting("add_param_group"):
-                    with together(shard.topology.comm):
-                        super().add_param_group(param_group)
-                        _tidy(groups[-1])
+                    super().add_param_group(param_group)
+                    _tidy(groups[-1])
                     if follower.can_add(groups):
                         return follower.add(groups[-1])
                 follower.follow(groups, self.defaults)
@@ -338,7 +336,8 @@ class Optimizer(torch.optim.Optimizer):
         The next backward pass drops the present gradients. Collective.
         """
         if not isinstance(state_dict, Mapping):
-            raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
+            with self._calling("load_state_dict", mends=True):  # so that the other ranks hear
+                raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
         before, after = torch_private.load_hooks(self)
         state_dict = dict(state_dict)
         for hook in before.values():

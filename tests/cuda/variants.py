@@ -26,7 +26,7 @@ def variants():
 
     spans = {"SPAN_CAPACITY": multi_tensor.SPAN_CAPACITY}
     everywhere = [
-        *((name, spans) for name in ("accumulate.cu", "norm.cu", "unscale.cu")),
+        *((name, spans) for name in ("accumulate.cu", "fingerprint.cu", "norm.cu", "unscale.cu")),
         *(("step_measure.cu", {"USED_WORDS": step.used_words(n)}) for n in (1, MAX_TENSORS)),
         *(("step_update.cu", step.rule_macros(rule)) for rule in RULES.values()),
         ("step_decide.cu", {}),

@@ -30,6 +30,7 @@ class Counted:
         self._comm, self.rank, self.size = comm, comm.rank, comm.size
         self.calls = Counter() if calls is None else calls
         self.check = comm.check
+        self.through_host = getattr(comm, "through_host", False)
         for name in "all_reduce", "reduce_scatter", "all_gather", "broadcast", "gather_objects":
             setattr(self, name, self._counting(name))
 

@@ -12,6 +12,18 @@ from tests.support import BF16, FP32, Prescaled, give, parameter
 
 PARAMETERS = 64 * 12 * 1000  # no padding on 2, 3 or 4 ranks
 SMALL_MESSAGES = 2 * 8400  # the norms and flags, which a rank sends to two others at most
+MEETINGS = 7 * 2 * 400  # at the start, the end and five collectives, a few words from each rank
+
+
+def without_meetings(comm):
+    """A steady step's calls, less what keeps the ranks in one call, which is checked here."""
+    calls = comm.calls.copy()
+    if calls and comm.through_host:
+        meetings = calls.pop("gather_objects")
+        assert meetings == calls.total() + 2
+    elif calls:
+        calls["all_reduce"] -= 1
+    return dict(calls)
 
 
 def collectives(ranks, sizes, dtypes=(BF16,), rule=ca.Lamb, **options):
@@ -20,12 +32,13 @@ def collectives(ranks, sizes, dtypes=(BF16,), rule=ca.Lamb, **options):
         params = [parameter(device, np.ones(size), dtype) for size in sizes for dtype in dtypes]
         opt = rule(params, max_grad_norm=1, scaler=Prescaled(), comm=comm, **options)
         built, calls = comm.calls.total(), []
-        for _ in range(options.get("accumulation_steps", 1)):
+        window = options.get("accumulation_steps", 1)
+        for _ in range(2 * window):
             comm.calls.clear()
             give(device, params, [np.ones(p.data.size) for p in params])
             opt.step()
-            calls.append(dict(comm.calls))
-        return built, *calls
+            calls.append(without_meetings(comm))
+        return built, *calls[window:]
 
     return ranks.run(rank)[0]
 
@@ -63,7 +76,7 @@ def assert_traffic(world, dtype=BF16, reduce_dtype="float32", shard_ranks=None, 
 
     sizes = np.dtype(reduce_dtype).itemsize, dtype.itemsize
     formula = sent_bytes(PARAMETERS, world.size, shard_ranks or world.size, hierarchical, *sizes)
-    assert all(0 < sent - formula < SMALL_MESSAGES for sent in world.run(rank))
+    assert all(0 < sent - formula < SMALL_MESSAGES + MEETINGS for sent in world.run(rank))
 
 
 @pytest.mark.parametrize(

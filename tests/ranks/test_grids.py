@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import cuaccum as ca
 from cuaccum.grads import buckets
 from tests.ranks.test_agreement import build, refused
+from tests.ranks.test_calls import Run, fail_once_at
 from tests.ranks.test_costs import assert_traffic
 from tests.ranks.test_step import expect
 from tests.ranks.training import (
@@ -107,6 +109,7 @@ def test_a_disagreement_in_a_step_crosses_the_grid(four, multipliers):
     [
         ([3], {"lr": -1.0}, "lr must be"),
         ([3], {"shape": (5,)}, "disagree on parameter 0"),
+        ([3], {"max_grad_norm": 1.0}, "disagree on max_grad_norm"),
         ([2, 3], {"max_grad_norm": 1.0}, "disagree on max_grad_norm"),
         ([2, 3], {"accumulation_steps": 2}, "disagree on accumulation_steps"),
     ],
@@ -137,3 +140,40 @@ def test_a_model_comm_that_cannot_give_one_norm_is_refused(four):
 def test_traffic_of_two_copies_is_as_the_formula_says(world, monkeypatch, hierarchical):
     monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", 1 << 18)
     assert_traffic(world(4, nccl=False), shard_ranks=2, hierarchical=hierarchical)
+
+
+@pytest.mark.parametrize("first_stage", [2, 1])
+def test_different_calls_cross_the_grid(world, tmp_path, first_stage):
+    four = world(4, nccl=False)
+
+    def rank(everyone):
+        stage, comm, model_comm = grid(everyone, first_stage)
+        run, odd = Run(four.device, comm, model_comm=model_comm).give(), everyone.rank == 3
+        with pytest.raises(RuntimeError, match=r"is in step, but rank \d is in state_dict"):
+            run.opt.state_dict() if odd else run.opt.step()
+        with pytest.raises(RuntimeError, match=r"is in step, but rank \d is in save"):
+            ca.save(tmp_path, run.opt) if stage else run.opt.step()
+        with pytest.raises(ValueError, match="grad_multiplier"):
+            run.opt.step(np.nan if odd else 1.0)
+        if stage:  # its parameters are its own
+            run.opt.master(run.params[0])
+        run.opt.step()
+        run.expect(0)
+
+    four.run(rank)
+
+
+@pytest.mark.parametrize("stages", [False, True], ids=["two copies", "two stages"])
+def test_a_failure_inside_a_step_crosses_the_grid(world, stages):
+    four = world(4, nccl=False)
+
+    def rank(everyone):
+        _, comm, model_comm = grid(everyone) if stages else (0, everyone, None)
+        run = Run(four.device, comm, model_comm=model_comm, shard_ranks=2, hierarchical=True)
+        shards = run.opt.shard.topology.shards
+        failing = fail_once_at(0 if everyone.rank == 3 else -1)
+        shards.reduce_scatter = failing(shards.reduce_scatter)
+        with pytest.raises((MemoryError, RuntimeError), match="no room"):
+            run.step()
+
+    four.run(rank)

@@ -10,7 +10,7 @@ import pytest
 from tests.ranks.worlds import TRANSPORT, launch, mpiexec, torchrun
 
 HERE = Path(__file__).parent
-ANY_SIZE = ["collectives", "step", "agreement", "checkpoints", "costs"]
+ANY_SIZE = ["collectives", "step", "agreement", "calls", "weights", "checkpoints", "costs"]
 
 
 def pass_on_every_rank(command, size, transport, files, tmp_path):

@@ -227,9 +227,10 @@ def test_the_reduction_waits_for_deferred_work(ranks):
         weight = parameter(device, np.zeros((2, 2)))
         opt = ca.SGD([weight], 1.0, comm=comm)
         store.put(on(device, X), on(device, DY * (1 + 2 * comm.rank)), weight)
-        if comm.rank == 1:  # it is refused before any collective, and so can catch up
-            with pytest.raises(RuntimeError, match="waits in a WeightGradStore"):
-                opt.step()
+        if comm.rank != 1:
+            store.drain()
+        with pytest.raises(RuntimeError, match="waits in a WeightGradStore"):
+            opt.step()
         store.drain()
         opt.step()
         assert_close(device, weight.data, -comm.size * G)

@@ -12,6 +12,7 @@ import cuaccum as ca
 import cuaccum.torch as cat
 from cuaccum.dist.host import HostCommunicator
 from cuaccum.dist.torch import _StoreChannel
+from tests.ranks.test_calls import CALLS, Run, assert_every_pair_is_refused
 from tests.ranks.test_step import expect
 from tests.ranks.training import Model, alike, assert_matches
 
@@ -134,3 +135,60 @@ def test_the_calls_meant_for_nccl_are_right_on_gloo(ranks, monkeypatch):
         return Model(ranks.device, comm, reduce_dtype="bfloat16").train().report()
 
     assert_matches(alike(ranks.run(rank)), *expect(2))
+
+
+def test_every_pair_of_different_calls(ranks, folder):
+    def rank(comm):
+        model, extra = network(0), torch.nn.Parameter(torch.ones(3))
+        opt = cat.AdamW(model.parameters(), comm=comm)
+        state = opt.state_dict()
+        ca.save(folder, opt)
+        actions = (
+            lambda: cat.AdamW([extra], comm=comm),
+            opt.step,
+            lambda: opt.add_param_group({"params": [extra]}),
+            lambda: opt.master(model[0].weight),
+            opt.state_dict,
+            lambda: opt.load_state_dict(state),
+            lambda: ca.save(folder, opt),
+            lambda: ca.load(folder, opt),
+        )
+        backward(model, 0, [comm.rank])
+        assert_every_pair_is_refused(comm, dict(zip(CALLS, actions, strict=True)))
+        opt.step()
+        assert (opt.step_count, len(opt.param_groups)) == (1, 1)
+        return values(model.parameters())
+
+    alike(ranks.run(rank))
+
+
+def test_the_adapters_own_refusals_reach_every_rank(ranks):
+    def rank(comm):
+        model = network(0)
+        opt = cat.AdamW(model.parameters(), comm=comm)
+        with pytest.raises(ValueError, match="is not in this optimizer"):
+            opt.master(torch.ones(1) if comm.rank else model[0].weight)
+        if comm.rank:
+            opt.param_groups[0]["params"].pop()
+        with pytest.raises(RuntimeError, match="the parameters in param_groups were changed"):
+            opt.step()
+
+    ranks.run(rank)
+
+
+def test_a_model_loaded_on_one_rank(ranks):
+    def rank(comm):
+        model = network(0)
+        opt = cat.AdamW(model.parameters(), comm=comm)
+        if comm.rank == 0:
+            model.load_state_dict(network(1).state_dict())
+        with pytest.raises(RuntimeError, match="or the weights"):
+            opt.step()
+
+    ranks.run(rank)
+
+
+def test_two_communicators_of_one_group_are_not_confused(ranks):
+    runs = [Run(ranks.device, ca.dist.TorchCommunicator()) for _ in range(2)]
+    with pytest.raises(RuntimeError, match="step of another optimizer"):
+        runs[dist.get_rank()].step()

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from functools import reduce
+import weakref
+from functools import partial, reduce
 from operator import index
 
 import ml_dtypes
@@ -53,6 +54,7 @@ class _Meeting:
     """Where the ranks of one communicator hand each other a value."""
 
     def __init__(self, size):
+        self.size, self.left, self.hangs = size, set(), []
         self._offers = [None] * size
         self._barrier = threading.Barrier(size, self._publish, current().nccl_timeout)
 
@@ -71,7 +73,19 @@ class _Meeting:
         return values
 
 
+def hangs():
+    """Why ranks would now be stuck in ncclCommDestroy, which a destructor cannot raise."""
+    found = []
+    for meeting in current().nccl_groups.values():
+        found += meeting.hangs
+        if 0 < len(meeting.left) < meeting.size:
+            found.append(f"ranks {sorted(meeting.left)} wait for the others to destroy theirs")
+    return found
+
+
 class NcclCommunicator:
+    _meeting = None
+
     def __init__(self, ndev, commId, rank):
         if not isinstance(commId, bytes):
             raise TypeError(f"commId must be bytes, not {type(commId).__name__}")
@@ -80,19 +94,28 @@ class NcclCommunicator:
         if not 0 <= rank < ndev:
             raise NcclError(_INVALID_ARGUMENT, f"rank {rank} of {ndev}")
         self._size, self._rank, self._device = ndev, rank, runtime.getDevice()
+        self._works = weakref.WeakSet()  # only a graph keeps one
         machine = current()
         with machine.lock:
             self._meeting = machine.nccl_groups.setdefault((commId, ndev), _Meeting(ndev))
         if len(set(self._exchange("init", self._device))) < ndev:
             raise NcclError(_INVALID_USAGE, "two ranks are on one GPU")
 
-    def _exchange(self, call, value):
+    @property
+    def _exchange(self):
+        """It does not hold this object, as a graph does not."""
         if self._meeting is None:
             raise NcclError(_INVALID_ARGUMENT, "the communicator has been destroyed")
-        return self._meeting.exchange(self._rank, call, value)
+        return partial(self._meeting.exchange, self._rank)
 
     def destroy(self):
+        if self._meeting:
+            self._meeting.left.add(self._rank)
+            if self._works:
+                self._meeting.hangs.append(f"rank {self._rank} waits for a graph to be destroyed")
         self._meeting = None
+
+    __del__ = destroy
 
     def device_id(self):
         return self._device
@@ -148,7 +171,7 @@ class NcclCommunicator:
         send, receive, stream = index(send), index(receive), index(stream)
         if datatype not in _DTYPES:
             raise NcclError(_INVALID_ARGUMENT, f"datatype {datatype}")
-        dtype = _DTYPES[datatype]
+        dtype, device, exchange = _DTYPES[datatype], self._device, self._exchange
         distance = (receive - send) / dtype.itemsize
         if sent and -received < distance < sent and distance != shift:
             raise Hazard(f"the buffers of {call} overlap, but not in NCCL's in-place layout")
@@ -157,7 +180,7 @@ class NcclCommunicator:
             if count == 0:
                 return np.empty(0, dtype)
             allocation, memory = current().find(ptr, count * dtype.itemsize)
-            if allocation.device != self._device or ptr % dtype.itemsize:
+            if allocation.device != device or ptr % dtype.itemsize:
                 raise Hazard(f"{call} is given memory that is misaligned or of another device")
             uses.append(Use(allocation, memory, writes, memory.size))
             return memory.view(dtype)
@@ -165,10 +188,11 @@ class NcclCommunicator:
         def run(timeline):
             uses = []
             source, target = buffer(send, sent, False, uses), buffer(receive, received, True, uses)
-            target[...] = combine(self._exchange(call, source.copy()))
+            target[...] = combine(exchange(call, source.copy()))
             return Done(uses, "collectives", call)
 
-        with runtime.Device(self._device):
+        self._works.add(run)
+        with runtime.Device(device):
             current().submit(Work(call, run), stream)
 
 
