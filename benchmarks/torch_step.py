@@ -67,7 +67,7 @@ class Ours(Training):
 
     def state(self):
         saved = self.opt.state_dict()["state"].values()
-        return map(self.opt.master, self.weights), (entry["moment1"] for entry in saved)
+        return map(self.opt.master, self.weights), (entry["exp_avg"] for entry in saved)
 
 
 class Plain(Training):

@@ -38,7 +38,7 @@ def _embedding_weights(module: nn.Embedding) -> list[Any]:
 
 
 @cache
-def _subclass(base: type[nn.Module], forward: Callable[..., Any]) -> type[nn.Module]:
+def _subclass(base: Any, forward: Callable[..., Any]) -> type[nn.Module]:
     def reduce(module: nn.Module, protocol: int) -> Any:
         """Pickle cannot find this class by its name, so a copy makes it again."""
         recipe: Any = base.__reduce_ex__(module, max(protocol, 2))
@@ -58,7 +58,7 @@ def blank_module(base: type[nn.Module], *args: Any) -> nn.Module:
     return kind.__new__(kind, *args)
 
 
-def _layer_for(kind: type[nn.Module]) -> _Layer | None:
+def _layer_for(kind: Any) -> _Layer | None:
     """For a class that is fused, or that keeps the forward of one that can be."""
     if issubclass(kind, NonDynamicallyQuantizableLinear):  # attention never calls its forward
         return None

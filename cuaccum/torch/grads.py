@@ -42,10 +42,10 @@ def sum_in_fp32(tensor: Tensor) -> None:
     if tensor.grad is not None and tensor.grad.dtype is not torch.float32:
         drop_spent(tensor)  # which a cast of the model has rounded
     grad = tensor.grad
-    if tensor.grad_dtype is torch.float32:
-        return None if grad is None else refuse_rounded(grad)
+    if grad is not None and tensor.grad_dtype is torch.float32:
+        refuse_rounded(grad)
     tensor.grad = None
-    tensor.grad_dtype = torch.float32
+    tensor.grad_dtype = torch.float32  # on fp32 weights too, so that a cast does not change it
     tensor.grad = None if grad is None else grad.float()
 
 

@@ -33,6 +33,10 @@ def count_of(entry: Mapping[str, Any], fields: Sequence[str], label: str) -> int
     return int(step)
 
 
+def _is_at(view: Any, address: int) -> bool:
+    return view.data_ptr() == address
+
+
 class LiveState:
     """It costs a step nothing until somebody has looked."""
 
@@ -101,7 +105,7 @@ class LiveState:
             if shown is None and OUR_KEYS.isdisjoint(entry):
                 continue
             if shown is None or not all(
-                entry.get(name) is view and view.data_ptr() == address
+                entry.get(name) is view and _is_at(view, address)
                 for name, (view, address) in shown.items()
             ):
                 edited[i] = self._values(shard, i, entry, shown or {})
@@ -141,7 +145,7 @@ class LiveState:
             value, (view, address) = entry.get(name), shown.get(name, (None, 0))
             if value is None and view is None and shown and entry.get("step") is not None:
                 continue  # sharded, and so never shown
-            if view is not None and value is view and view.data_ptr() == address:
+            if view is not None and value is view and _is_at(view, address):
                 continue
             if value is not None and getattr(value, "shape", None) != shape:
                 if field != MASTER:  # which code that resizes the others does not know of

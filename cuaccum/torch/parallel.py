@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 _USE_COMM = "Do not wrap the model: give the optimizer comm=cuaccum.dist.TorchCommunicator()"
 
 # Each weight's wrapper is remembered, since a checkpoint's second forward runs outside DDP's.
-_wrappers = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_wrappers = WeakIdKeyDictionary()
 
 
 def note_ddp(ddp: DistributedDataParallel, weight: Tensor) -> None:

@@ -129,7 +129,7 @@ def comm_does_what_ddp_cannot(rank):
         assert_close(opt.master(p), reference.master(q))
 
     ours.float()
-    with pytest.raises(RuntimeError, match=r"call model\.to\(\) first"):
+    with pytest.raises(RuntimeError, match=r"cannot follow with comm"):
         opt.step()
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(loss_of(ours) * (torch.inf if rank else 1)).backward()

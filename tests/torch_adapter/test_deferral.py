@@ -113,11 +113,20 @@ def test_the_optimizer_waits_for_the_store(store, optimizer_first, tmp_path):
     assert torch.equal(layer.weight, -G)
 
 
-def test_a_stock_optimizer_that_stepped_too_early_is_noticed(store):
+def test_a_stock_optimizer_cannot_step_too_early(store):
     layer = fused(nn.Linear(2, 2))
     layer(X).backward(DY)
     defer(store, layer)
-    torch.optim.SGD(layer.parameters()).step()
+    with pytest.raises(RuntimeError, match="waits in a WeightGradStore"):
+        torch.optim.SGD(layer.parameters()).step()
+    store.pop()
+    assert torch.equal(layer.weight.grad, 2 * G)
+
+
+def test_an_update_by_hand_that_came_too_early_is_noticed(store):
+    layer = fused(nn.Linear(2, 2))
+    defer(store, layer)
+    layer.weight.detach().sub_(1)
     with pytest.raises(RuntimeError, match="was updated while its gradient waited"):
         store.pop()
 

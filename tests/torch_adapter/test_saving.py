@@ -85,7 +85,7 @@ def test_a_state_dict_is_a_copy_and_hooks_see_all_of_it():
     train(model, opt, [0])
     assert not saved["state"][0]["exp_avg"].any()
     opt.load_state_dict(saved)
-    assert (seen, opt.step_count) == ([6, 0.5], 0)
+    assert (seen, opt.step_count) == ([5, 0.5], 0)  # as in torch, the frozen one has no entry
 
 
 def trained(rule, order=iter, **options):
