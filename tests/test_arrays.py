@@ -99,8 +99,8 @@ def test_a_rate_may_be_any_0_d_array(device):
             p.accumulate(one)
             opt.step()
         assert (device.host(p.data).tolist(), opt.lr) == ([-0.5], 0.25)
+        assert ca.SGD([p], lr=rate).state_dict()["groups"][0]["lr"] == 0.25
 
-    assert ca.SGD([p], lr=scheduled).state_dict()["groups"][0]["lr"] == 0.25
     opt = ca.SGD([p], lr=(rate := on(device, 0)))
     for value in 1, 2:
         rate.fill(value)

@@ -238,9 +238,10 @@ class Run:
         self.params = table, gain, w = [
             ca.Parameter(np.array(values, FP32)) for values in (X, [1, 2], X.T)
         ]
-        self.opt = ca.SGD(self.params, lr=1)
+        self.opt = ca.SGD(self.params, lr=1, max_grad_norm=1)  # so two parts differ from the whole
         self.store, tape = ca.WeightGradStore(), ca.Tape()
         h = tape.linear(tape.layer_norm(tape.embedding(np.arange(2), table), gain), w)
+        h = tape.linear(h, w)
         self.backward = lambda: tape.backward(h, store=self.store if split else None, grad=X)
 
     def stepped(self):
@@ -324,7 +325,12 @@ def test_another_thread_at_any_point_sees_all_of_a_pass_or_none(split, rival):
             thread.start()
             thread.join(0.005)  # it cannot end if it waits for the pass
 
-        if not at_point(n, intrude, partial(attempt, run.backward, refused)):
+        arguments = n, intrude, partial(attempt, run.backward, refused)
+        first = threading.Thread(target=at_point, args=arguments, daemon=True)
+        first.start()
+        first.join(10)
+        assert not first.is_alive(), "deadlock"
+        if thread.ident is None:
             break
         thread.join(10)
         assert not thread.is_alive()
