@@ -1,6 +1,5 @@
 """Signals, threads and failures at every point of a save or a load."""
 
-import errno
 import itertools
 import os
 import signal
@@ -18,7 +17,6 @@ import pytest
 from ml_dtypes import bfloat16
 
 import cuaccum as ca
-from cuaccum.checkpoint import reading
 from cuaccum.cpu import CpuBackend
 from tests.checkpoint.runs import Run
 
@@ -268,21 +266,22 @@ def test_no_memory_in_a_save(tmp_path, small_files):
     assert held_by(tmp_path) == run_of(2).snapshot()
 
 
-@pytest.mark.parametrize("code", [errno.EIO, errno.ENOENT])
-def test_disk_error_late_in_a_load(device, tmp_path, small_files, monkeypatch, code):
+@pytest.mark.parametrize("harm", [lambda path: os.truncate(path, 0), Path.unlink])
+def test_files_lost_late_in_a_load(device, tmp_path, small_files, harm):
     source, run = Run(device).train(0, 1), Run(device, seed=1)
+    ca.save(tmp_path / "lost", source.opt)
     ca.save(tmp_path, source.opt)
-    real, left = reading.safe_open, iter(range(len(list(tmp_path.glob("*.safetensors"))) + 1))
 
-    def failing(*args):  # each file is scanned, and then the first is copied
-        if next(left, None) is None:
-            raise OSError(code, os.strerror(code))
-        return real(*args)
+    def write(*args, real=run.opt.shard.write):
+        real(*args)
+        for path in list(tmp_path.glob("lost/*.safetensors")):
+            harm(path)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(reading, "safe_open", failing)
-        with pytest.raises(OSError, match=os.strerror(code)) as caught:
-            ca.load(tmp_path, run.opt)
+    with (
+        mock.patch.object(run.opt.shard, "write", write),
+        pytest.raises(OSError, match="during the load") as caught,
+    ):
+        ca.load(tmp_path / "lost", run.opt)
     assert not isinstance(caught.value, FileNotFoundError)
     assert outcome(run, None, None, tmp_path) == "refuses"
     ca.load(tmp_path, run.opt)
