@@ -3,13 +3,11 @@
 import copy
 import pickle
 import signal
-import sys
 import threading
 import tracemalloc
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,9 +16,8 @@ import torch
 import cuaccum as ca
 from tests.cuda.test_graphs import capture
 from tests.support import BF16, FP32, G, X, assert_equal, on, parameter
+from tests.sweeps import at_point
 from tests.test_tape import SHAPES, model
-
-PACKAGE = str(Path(ca.__file__).parent)
 
 
 class Overwriting:
@@ -206,31 +203,6 @@ def test_a_graph_skips_the_step_of_a_position_out_of_range(gpu, op, bad):
             assert result.updated == np.isfinite(gpu.host(y.data)).all() == (second == 1)
 
 
-def at_point(n, event, call):
-    """Run `call`, with `event` at the n-th place in the package where CPython takes signals and
-    switches threads. Returns whether there were so many.
-    """
-    seen = 0
-
-    def watch(frame, kind, _):
-        nonlocal seen
-        code = frame.f_code
-        counts = code.co_filename.startswith(PACKAGE) and code.co_name not in (
-            "__del__",
-            "<genexpr>",
-        )
-        if counts and kind in ("call", "c_return") and (seen := seen + 1) == n + 1:
-            sys.setprofile(None)
-            event()
-
-    sys.setprofile(watch)
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return seen > n
-
-
 class Run:
     """A recorded pass that writes to sums in every way that a tape can."""
 
@@ -267,8 +239,7 @@ def test_ctrl_c_at_any_point_then_a_retry_adds_the_gradients_once(split):
     try:
         for n in count():
             run = Run(split)
-            with suppress(KeyboardInterrupt):
-                assert not at_point(n, lambda: signal.raise_signal(signal.SIGINT), run.backward)
+            if not at_point(n, lambda: signal.raise_signal(signal.SIGINT), run.backward):
                 break
             with suppress(RuntimeError):  # it has run already
                 run.backward()

@@ -1,8 +1,11 @@
 """Checks a checkpoint's data files, then copies from them what this rank holds."""
 
+import json
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from cuaccum import arrays
-from cuaccum.arrays import FLOAT32
+from cuaccum.arrays import FLOAT32, Array, Dtype
 from cuaccum.backend import to_device
 from cuaccum.checkpoint.index import DataFile, plain_file_size
 from cuaccum.checkpoint.pieces import DTYPE_NAMES, boxes, copy_overlap, same_order, steps
@@ -36,11 +39,20 @@ def verify(folder: Path, file: DataFile) -> None:
 
 
 class Piece(NamedTuple):
-    name: str
     tensor: int
     field: str
     start: int
     stop: int
+    dtype: Dtype
+    offset: int  # in its file
+
+
+def _read(file: Any, piece: Piece, run: range) -> Array:
+    file.seek(piece.offset + (run.start - piece.start) * piece.dtype.itemsize)
+    values = np.fromfile(file, piece.dtype, len(run))
+    if len(values) < len(run):
+        raise OSError(f"{file.name} was cut short during the load")
+    return values
 
 
 class Reader:
@@ -79,26 +91,29 @@ class Reader:
     def _scan(self, path: Path) -> list[Piece]:
         """The file's pieces that this rank needs."""
         try:
-            with safe_open(path, "numpy") as file:
-                names = file.keys()
-                pieces = [self._piece(path, name, file.get_slice(name)) for name in names]
+            with safe_open(path, "numpy") as checked, path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                names = checked.keys()
+                pieces = [self._piece(path, name, header[name], file.tell()) for name in names]
         except SafetensorError as error:
             raise ValueError(f"{path} is not a safetensors file: {error}") from None
         return [p for p in pieces if self._needed_of(p)]
 
-    def _piece(self, path: Path, name: str, stored: Any) -> Piece:
+    def _piece(self, path: Path, name: str, stored: Any, data_at: int) -> Piece:
         key, field, start = ["", "", *name.rsplit(":", 2)][-3:]
         tensor = self._tensors.get(key)
         if tensor is None or field not in self._fields[tensor] or not start.isdecimal():
             raise ValueError(f"{path} holds {name!r}, which its index does not describe")
-        weight, shape = self._weights[tensor], stored.get_shape()
-        dtype = DTYPE_NAMES[weight.dtype if field == WEIGHT else FLOAT32]
-        if stored.get_dtype() != dtype or len(shape) != 1 or int(start) + shape[0] > weight.size:
+        weight, shape = self._weights[tensor], stored["shape"]
+        dtype = weight.dtype if field == WEIGHT else FLOAT32
+        flat = stored["dtype"] == DTYPE_NAMES[dtype] and len(shape) == 1
+        if not flat or int(start) + shape[0] > weight.size:
             raise ValueError(
-                f"{name!r} in {path} is {stored.get_dtype()} {shape}, but must be a flat "
-                f"{dtype} run within {weight.size} elements"
+                f"{name!r} in {path} is {stored['dtype']} {shape}, but must be a flat "
+                f"{DTYPE_NAMES[dtype]} run within {weight.size} elements"
             )
-        return Piece(name, tensor, field, int(start), int(start) + shape[0])
+        offset = data_at + stored["data_offsets"][0]
+        return Piece(tensor, field, int(start), int(start) + shape[0], dtype, offset)
 
     def _check_coverage(self, folder: Path) -> None:
         by_field: defaultdict[tuple[int, str], list[Piece]] = defaultdict(list)
@@ -117,19 +132,18 @@ class Reader:
                     )
 
     def fill(self) -> None:
+        """By plain reads: a mapped file that is cut short meanwhile would kill the process."""
         for path, pieces in self._pieces.items():
-            if pieces:
-                with safe_open(path, "numpy") as file:
-                    for piece in pieces:
-                        copy = self._reorder if piece.tensor in self._other_orders else self._copy
-                        copy(piece, file.get_slice(piece.name))
+            with path.open("rb", buffering=0) if pieces else nullcontext() as file:
+                for piece in pieces:
+                    copy = self._reorder if piece.tensor in self._other_orders else self._copy
+                    copy(piece, partial(_read, file, piece))
 
-    def _copy(self, piece: Piece, stored: Any) -> None:
+    def _copy(self, piece: Piece, read: Callable[[range], Array]) -> None:
         for run in steps(self._needed_of(piece)):
-            values = stored[run.start - piece.start : run.stop - piece.start]
-            self._state.write(piece.tensor, piece.field, run.start, values)
+            self._state.write(piece.tensor, piece.field, run.start, read(run))
 
-    def _reorder(self, piece: Piece, stored: Any) -> None:
+    def _reorder(self, piece: Piece, read: Callable[[range], Array]) -> None:
         state, weight = self._state, self._weights[piece.tensor]
         held = state.held(piece.tensor, piece.field)
         memory = state.view(piece.tensor, piece.field, held)
@@ -138,8 +152,8 @@ class Reader:
             boxes(memory.view(bits), held.start, weight.shape, arrays.axis_order(weight))
         )
         order = self._other_orders[piece.tensor]
-        for run in steps(range(piece.stop - piece.start)) if targets else ():
-            values = to_device(state.backend, stored[run.start : run.stop].view(bits))
-            for source in boxes(values, piece.start + run.start, weight.shape, order):
+        for run in steps(range(piece.start, piece.stop)) if targets else ():
+            values = to_device(state.backend, read(run).view(bits))
+            for source in boxes(values, run.start, weight.shape, order):
                 for target in targets:
                     copy_overlap(target, source)

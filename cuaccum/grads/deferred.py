@@ -112,7 +112,7 @@ class WeightGradStore:
                 raise RuntimeError(f"there is no closed batch to pop{hint}")
             _refuse_changed(batch.entries)
             while batch.entries:  # what an error leaves is still waiting
-                with locked(batch.entries[0].parameters()):
+                with locked(batch.entries[0].parameters()), SignalsHeld(firm=True):
                     _run(batch.entries[:1], batch.events)
                     del batch.entries[0]
             self._batches.popleft()
@@ -132,7 +132,8 @@ class WeightGradStore:
                 entries = [
                     e for batch in batches for e in batch.entries if e.backend.index == device
                 ]
-                with locked([parameter for entry in entries for parameter in entry.parameters()]):
+                parameters = [parameter for entry in entries for parameter in entry.parameters()]
+                with locked(parameters), SignalsHeld(firm=True):
                     _run(entries, events)
                     for batch in batches:
                         batch.entries = [e for e in batch.entries if e.backend.index != device]

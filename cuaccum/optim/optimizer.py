@@ -142,8 +142,9 @@ class Optimizer:
     def _adopt(self, groups: Sequence[Group]) -> None:
         new = [parameter for group in groups for parameter in group["params"]]
         self._exchange.broadcast({i: parameter.view.array for i, parameter in enumerate(new)})
-        self.shard.extend(groups)
-        self._members.add(groups)
+        with SignalsHeld(firm=True):
+            self.shard.extend(groups)
+            self._members.add(groups)
         if self.shard.topology.comm.size > 1:
             arrays.mark_written(self.shard.torch_tensors)
 

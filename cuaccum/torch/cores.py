@@ -11,6 +11,7 @@ from cuaccum.grads.parameter import Parameter
 from cuaccum.optim.groups import NOT_OF_EVERY_GROUP
 from cuaccum.optim.optimizer import Optimizer as Core
 from cuaccum.rules import RULES
+from cuaccum.signals import SignalsHeld
 from cuaccum.torch import grads
 from cuaccum.torch.live import LiveState
 from cuaccum.torch.members import Members
@@ -89,9 +90,10 @@ class Follower:
         """Collective. `group` is the torch optimizer's newest."""
         core, known = self.core, len(self.members.tensors)
         (given,) = self._core_groups([group], core.rule.name, False, known)
-        core.add_param_group(given)
-        self.members.extend(core.shard.parameters[known:])
-        self._listed.append(list(group["params"]))
+        with SignalsHeld(firm=not core.shard.topology.has_ranks):
+            core.add_param_group(given)
+            self.members.extend(core.shard.parameters[known:])
+            self._listed.append(list(group["params"]))
 
     def can_add(self, groups: Sequence[Group]) -> bool:
         """Whether the core lacks just the last of these."""
@@ -109,7 +111,8 @@ class Follower:
         )
         rule = self._rule_for([*groups, *wanted])
         if not same or rule not in (self._rule, self.core.rule.name) or self.members.have_moved():
-            self._rebuild(groups, defaults, rule)
+            with SignalsHeld(firm=True):
+                self._rebuild(groups, defaults, rule)
         self.members.thaw()
 
     def _rebuild(self, groups: Sequence[Group], defaults: Group, rule: str) -> None:
@@ -135,7 +138,7 @@ class Follower:
                 scaler.taken = True
         new = self.core.shard
         live.forget_views()
-        with new.running() as backend:
+        with new.changing("a move"), new.running() as backend:
             backend.upload(new.counts[:1], step_count)
         new.sums.calls = old.sums.calls
         live.absorb(new, self.members.tensors)

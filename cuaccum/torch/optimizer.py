@@ -101,7 +101,8 @@ class Optimizer(torch.optim.Optimizer):
             alone = not follower.core.shard.topology.has_ranks
             if alone:  # else the other ranks must hear of its errors
                 follower.follow(self.param_groups, self.defaults, wanted)
-            with follower.core.shard.acting(name, collective, mends):
+            waits = not alone or name in ("save", "load")  # for other ranks, or for a disk
+            with follower.core.shard.acting(name, collective, mends), SignalsHeld(firm=not waits):
                 if not alone:
                     follower.follow(self.param_groups, self.defaults, wanted)
                 if follower.live.seen and not mends:
@@ -185,6 +186,11 @@ class Optimizer(torch.optim.Optimizer):
                 )
             with torch.enable_grad():
                 loss = closure()
+        with self._lock:
+            self._step(grad_multiplier, last)
+        return loss
+
+    def _step(self, grad_multiplier: Any, last: bool) -> None:
         updates = self.follower.core.ends_window(last)
         with self._calling("step", updates) as core, torch.no_grad():
             members, sums = self.follower.members, core.shard.sums
@@ -197,14 +203,13 @@ class Optimizer(torch.optim.Optimizer):
                 )
             if self._has_only_spent_gradients(core) and updates:
                 self.last_result = StepResult()
-                return loss
+                return
             members.settle(drop=self._sees_writes)
             if updates:
                 self._update(core, grad_multiplier, last)
             else:
                 self.last_result = core.step(grad_multiplier)
                 members.hold()
-        return loss
 
     def _update(self, core: Core, multiplier: Any, last: bool) -> None:
         follower, shard, steps = self.follower, core.shard, core.shard.sums.steps

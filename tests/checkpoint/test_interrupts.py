@@ -8,7 +8,7 @@ import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -17,10 +17,9 @@ import pytest
 from ml_dtypes import bfloat16
 
 import cuaccum as ca
-from cuaccum.cpu import CpuBackend
 from tests.checkpoint.runs import Run
+from tests.sweeps import at_point, ctrl_c, on_ctrl_c, points, runs_out
 
-PACKAGE = str(Path(ca.__file__).parent)
 TENSORS = {"w": ((2, 3), bfloat16), "bias": ((2,), np.float32)}
 
 
@@ -37,49 +36,6 @@ def held_by(folder):
     run = run_of(0, seed=1)
     ca.load(folder, run.opt)
     return run.snapshot()
-
-
-def at_point(point, event, call, *args):
-    """Run `event` at one of the places in `call` where Python takes signals and changes threads.
-
-    Returns whether there were so many.
-    """
-    seen = itertools.count()
-    reached = []
-
-    def watch(frame, kind, _):
-        code = frame.f_code
-        ours = code.co_filename.startswith(PACKAGE) and code.co_name not in ("__del__", "<genexpr>")
-        if ours and kind in ("call", "c_return") and next(seen) == point:
-            sys.setprofile(None)
-            reached.append(True)
-            event()
-
-    sys.setprofile(watch)
-    try:
-        with suppress(KeyboardInterrupt):
-            call(*args)
-    finally:
-        sys.setprofile(None)
-    return bool(reached)
-
-
-def points(stride):
-    """CUACCUM_EVERY_POINT=1 leaves none out."""
-    return itertools.count(0, 1 if os.environ.get("CUACCUM_EVERY_POINT") else stride)
-
-
-@contextmanager
-def on_ctrl_c(handler):
-    before = signal.signal(signal.SIGINT, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
-
-
-def ctrl_c(times):
-    return lambda: [signal.raise_signal(signal.SIGINT) for _ in range(times)]
 
 
 def loader(form, folder, source):
@@ -209,31 +165,6 @@ def test_save_beside_a_step_on_another_thread_is_of_one_moment(tmp_path, first):
             seen.add(right.index(held_by(tmp_path)))
             assert run.snapshot() == right[1]
     assert seen == {0, 1}
-
-
-@contextmanager
-def no_memory_at(point):
-    """For each way in which the back end makes or fills an array."""
-    calls = itertools.count()
-
-    def failing(name):
-        def call(*args, real=getattr(CpuBackend, name)):  # noqa: B008
-            if next(calls) == point:
-                raise MemoryError
-            return real(*args)
-
-        return call
-
-    names = "zeros", "empty", "cast", "download", "upload", "accumulate"
-    with mock.patch.multiple(CpuBackend, **{name: failing(name) for name in names}):
-        yield
-
-
-def runs_out(point, call, *args):
-    with suppress(MemoryError), no_memory_at(point):
-        call(*args)
-        return False
-    return True
 
 
 @pytest.mark.parametrize("form", ["folder", "state dict"])
