@@ -241,9 +241,11 @@ class Optimizer(torch.optim.Optimizer):
         core.shard.refuse_if_waiting("update")
         if not self._idle_steps:
             self._spent_norm = self.last_result.grad_norm if self.last_result else None
-        if self._multiplier and self._spent_norm is not None and math.isfinite(self._spent_norm):
+        all_there = len(grads) == sum(spent.count for spent in stepped)
+        known = self._spent_norm is not None and math.isfinite(self._spent_norm)
+        if all_there and known and self._multiplier:
             norm = float(grad_norm([grad.to_dense() for grad in grads])) * abs(self._multiplier)
-            if not math.isclose(norm, self._spent_norm, rel_tol=1e-6):
+            if not math.isclose(norm, self._spent_norm or 0, rel_tol=1e-6):
                 self._sees_writes = False
                 return False
         self._idle_steps += 1

@@ -41,6 +41,10 @@ class Spent:
             elif tensor.requires_grad:
                 torch_private.set_tensor_hooks(tensor, {KEY: self})
 
+    @property
+    def count(self) -> int:
+        return len(self._marks)
+
     def unchanged(self) -> list[Tensor]:
         """The tensors whose gradients are as they were, as far as torch can tell."""
         return [

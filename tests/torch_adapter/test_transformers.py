@@ -103,6 +103,7 @@ def run_trainer(model, folder, rule=None, resume=None, **options):
         max_steps=6,
         learning_rate=ADAMW["lr"],
         adam_epsilon=ADAMW["eps"],
+        adam_beta2=0.9,
         weight_decay=0.1,
         max_grad_norm=0.3,
         logging_steps=1,
@@ -111,11 +112,13 @@ def run_trainer(model, folder, rule=None, resume=None, **options):
         disable_tqdm=True,
         report_to=[],
     )
+    recipe = transformers.Trainer.get_optimizer_cls_and_kwargs(arguments)[1]
+    recipe = ADAMW if rule is cat.Lamb else recipe
     trainer = transformers.Trainer(
         model,
         arguments,
         train_dataset=[{"input_ids": row, "labels": row} for row in TOKENS],
-        optimizer_cls_and_kwargs=rule and (rule, ADAMW | options),
+        optimizer_cls_and_kwargs=rule and (rule, recipe | options),
     )
     trainer.train(resume_from_checkpoint=resume)
     return torch.tensor([log["grad_norm"] for log in trainer.state.log_history[:6]])
