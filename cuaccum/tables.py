@@ -90,7 +90,7 @@ SEGMENT = np.dtype(
         ("grad_dtype", "i4"),
         ("weight_dtype", "i4"),
         ("state3", "u8"),  # last, as few rules read it
-        ("padding", "u8"),
+        ("share", "f8"),
     ],
     align=True,
 )
@@ -104,6 +104,7 @@ class Segment(NamedTuple):
     weight: Array
     master: Array  # the fp32 value: `weight` itself where that is fp32
     states: Sequence[Array]  # up to three, fp32
+    share: float = 1.0  # of its squared gradient that counts, where other ranks count it too
 
 
 def segment_table(segments: Iterable[Segment]) -> Table:
@@ -120,7 +121,7 @@ def segment_table(segments: Iterable[Segment]) -> Table:
             DTYPE_CODES[segment.grad.dtype],
             DTYPE_CODES[segment.weight.dtype],
             address(segment.states[2]) if len(segment.states) > 2 else 0,
-            0,
+            segment.share,
         )
         for segment in segments
         if segment.weight.size
@@ -210,7 +211,6 @@ DECISION = np.dtype(
         ("backoff_factor", "f8"),
         ("backoff_interval", "i8"),
         ("min_scale", "f8"),
-        ("share", "f8"),  # of the squared gradients that this rank counts: 1 / replicas
         ("checksum", "i8"),  # 32 bits of what ranks must have alike; the factor's are mixed in
         ("fingerprint", "u8"),  # 0, or the address of a uint32 to mix in too
         ("checksum_weight", "f8"),  # the weights of all ranks sum to 0

@@ -3,6 +3,7 @@
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.nn.parallel import DistributedDataParallel
 
 _C: Any = torch._C
 
@@ -34,9 +34,6 @@ state_dict_hooks: Callable[[object], Iterable[Mapping[int, Callable[..., Any]]]]
 )
 load_hooks: Callable[[object], Iterable[Mapping[int, Callable[..., Any]]]] = attrgetter(
     "_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"
-)
-active_ddp: Callable[[], DistributedDataParallel | None] = partial(
-    getattr, DistributedDataParallel, "_active_ddp_module"
 )
 own_parameters: Callable[[object], Mapping[str, Any]] = attrgetter("_parameters")
 base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
@@ -101,3 +98,65 @@ def references(tensor: Any) -> tuple[int, int, int]:
     """To a tensor from Python, to it from C++, and to its memory from other tensors."""
     storage = _C._storage_Use_Count(tensor.untyped_storage()._cdata)
     return sys.getrefcount(tensor), tensor._use_count(), storage
+
+
+def local(tensor: Any) -> Any:
+    """This rank's part of a DTensor, with no autograd between. Anything else is returned."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def spread_like(tensor: Any, part: Tensor) -> Tensor:
+    """The inverse. `DTensor.from_local` would move an offloaded part to the mesh's device."""
+    if (spec := getattr(tensor, "_spec", None)) is None:
+        return part
+    spec = replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=part.dtype))
+    return loaded("torch.distributed.tensor", "DTensor")(part, spec, requires_grad=False)
+
+
+def is_flattened(tensor: object) -> bool:
+    """Whether it belongs to the older FullyShardedDataParallel."""
+    return getattr(tensor, "_fsdp_flattened", False) or getattr(tensor, "_is_flat_param", False)
+
+
+def loaded(module: str, name: str) -> Any:
+    """A name from a part of torch that only some programs import, or None."""
+    return getattr(sys.modules.get(module), name, None)
+
+
+ddp_parameters: Callable[[object], list[Tensor]] = attrgetter("_module_parameters")
+ddp_has_hook: Callable[[object], object] = attrgetter("_comm_hooks")
+
+
+def ddp_sums_in_fp32(ddp: Any, rebuild: bool) -> None:
+    """Until its buckets are built again, which is collective, DDP fills 16-bit copies of them."""
+    reducer = ddp.reducer
+    reducer._set_mixed_precision_param_dtype(torch.float32)
+    if rebuild:
+        reducer._reset_state()
+        reducer._push_all_rebuilt_params()
+        reducer._rebuild_buckets()
+        reducer._reset_state()  # so that it still learns the order of the backward pass
+
+
+def fsdp_units() -> list[Any]:
+    """The groups of parameters that `fully_shard` gathers and reduces together."""
+    units: list[Any] = []
+    for state in (
+        loaded("torch.distributed._composable_state", "_module_state_mapping") or {}
+    ).values():
+        fields = vars(state()) if state() else {}
+        units += fields.get("_fsdp_param_groups") or [fields.get("_fsdp_param_group")]
+    return [unit for unit in units if unit is not None]
+
+
+def fsdp_parameters(unit: Any) -> list[tuple[Tensor, Tensor | None, bool]]:
+    """Each shard, the parameter that it is gathered into, and whether that is a DTensor too."""
+    return [
+        (p.sharded_param, getattr(p, "_unsharded_param", None), p.is_dtensor)
+        for p in unit.fsdp_params
+    ]
+
+
+def fsdp_keeps_fp32(unit: Any) -> None:
+    """Else it rounds the reduced gradient to the dtype of the shards."""
+    unit._orig_dtype = torch.float32

@@ -22,7 +22,7 @@ def _measure(segment: Any, chunk: int, args: Any) -> None:
     sums[chunk] = 0.0
     if counted[segment.tensor]:
         grad = np.int64(segment.grad), segment.grad_dtype
-        sums[chunk] = total(sum_squares(no_sums(), start, stop, grad))
+        sums[chunk] = segment.share * total(sum_squares(no_sums(), start, stop, grad))
 
 
 _measure_chunks = over_chunks(_measure)

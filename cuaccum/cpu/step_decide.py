@@ -69,7 +69,7 @@ def weigh(decisions: Table, totals: Array) -> None:
     """Finish this rank's totals: unscale the first partial sum, and set the checksum."""
     decision = decisions[0]
     factor = _factor(decision)
-    totals[0] = decision.share * totals[0] * factor * factor
+    totals[0] = totals[0] * factor * factor
     bits = np.float64(factor).view(np.int64)
     alike = decision.checksum
     if decision.fingerprint:

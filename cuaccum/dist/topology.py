@@ -2,10 +2,10 @@
 
 import secrets
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -84,6 +84,14 @@ def _checksum_weight(comm: Communicator, stage: int) -> int:
     return weight if comm.rank else -weight
 
 
+class Mesh(NamedTuple):
+    """Ranks over which a framework has spread the tensors, and reduces their gradients itself."""
+
+    axes: Sequence[Communicator]  # a sum over each in turn reaches all the ranks
+    shares: Sequence[float]  # for each tensor: 1 / how often that sum meets each of its elements
+    column: Array  # the same as fp64 [tensors, 1], on the device
+
+
 class Topology:
     """Consecutive ranks form groups of `shard_ranks`, each of which holds one copy of the state.
 
@@ -95,6 +103,7 @@ class Topology:
         self.comm, self.model_comm, self.options = comm, model_comm, options
         self.calling, self.stepping = calls.calling, calls.stepping
         self.has_ranks = comm.size > 1 or model_comm.size > 1
+        self.mesh: Mesh | None = None  # in place of both communicators
         self.stage, self.stages, self._speaks_for_stage = 0, 1, True
         if self.has_ranks:
             names = _stages(comm, model_comm, not options.clip_after_reduce)
@@ -128,7 +137,17 @@ class Topology:
         own = self.stage, self.comm.gather_objects(value)[0]
         return list(dict(self.model_comm.gather_objects(own)).values())
 
+    @property
+    def splits_tensors(self) -> bool:
+        return self.shards.size > 1 or self.mesh is not None
+
+    def share(self, tensor: int) -> float:
+        """Of the squares in this rank's piece that count towards the global norm."""
+        return self.mesh.shares[tensor] if self.mesh else 1 / self.replicas
+
     def sum_totals(self, totals: Array) -> None:
+        for axis in self.mesh.axes if self.mesh else ():
+            axis.all_reduce(totals[:USED_FLAGS])  # a rank without a gradient has nothing to apply
         if self.comm.size > 1:
             self.comm.all_reduce(totals)
 
@@ -140,6 +159,11 @@ class Topology:
             self.model_comm.all_reduce(shared)
 
     def sum_norms(self, norms: Array) -> None:
+        if self.mesh:
+            norms *= self.mesh.column
+            for axis in self.mesh.axes:
+                axis.all_reduce(norms.reshape(-1))
+            return
         # One sum for all groups: each group's own could round differently, and the copies drift.
         if self.comm.rank >= self.shards.size:
             norms.fill(0)

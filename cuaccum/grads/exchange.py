@@ -36,8 +36,8 @@ class Local:
         """Hash all the weights, or this step's sample. Returns the hash's address, or 0."""
         return 0
 
-    def rounds(self, used: Array, totals: Array) -> Iterator[None]:
-        """Reduce the gradients. At each yield, the caller sums `totals` over the ranks."""
+    def rounds(self, used: Array, totals: Array, reduced: bool) -> Iterator[None]:
+        """Reduce the gradients, unless `reduced`. At each yield, the caller sums `totals`."""
         yield
 
     def gather(self, totals: Array) -> None:
@@ -107,7 +107,7 @@ class Dense(Local):
             self._backend.keep_until_done(self._hash)
         return address(self._hash)
 
-    def rounds(self, used: Array, totals: Array) -> Iterator[None]:
+    def rounds(self, used: Array, totals: Array, reduced: bool) -> Iterator[None]:
         """A parameter may have been unfrozen on this rank alone. So new buckets travel only once
         the checksum has shown that all ranks have them, for which the host waits in that one step.
         """
@@ -115,13 +115,13 @@ class Dense(Local):
             unused = ((b, m) for b in self._buckets for m in b.members if not used[m.tensor])
             spans = [Span(b.whole[m.offset :][: m.weights.size], None) for b, m in unused]
             self._backend.accumulate(span_table(spans))
-        for bucket in self._buckets[: self._agreed]:
+        for bucket in () if reduced else self._buckets[: self._agreed]:
             self._reduce(bucket)
         yield
         new = self._buckets[self._agreed :]
         if new and not self._backend.download(totals[CHECKSUM : CHECKSUM + 1])[0]:
             self._agreed = len(self._buckets)
-            for bucket in new:
+            for bucket in () if reduced else new:
                 self._reduce(bucket)
             yield
 

@@ -47,6 +47,7 @@ class Sums:
         self.writing = False  # a product is under way, so a signal handler must keep out
         self.window, self.calls = window, 0  # calls of `step` in a window, and so far
         self.steps = 0  # tried, whether applied or not
+        self.reduced = False  # a framework has averaged them over the ranks
         self.thawed = False  # a parameter was unfrozen, and may have no optimizer state yet
         self.superseded = False  # a newer optimizer has taken a parameter
         self.weights: list[Array] = []

@@ -34,7 +34,7 @@ NOT_OF_EVERY_GROUP = frozenset(
 )
 
 
-def hyperparameter_row(options: Mapping[str, Any]) -> list[float]:
+def hyperparameter_row(options: Mapping[str, Any], edited: bool = False) -> list[float]:
     row = dict.fromkeys(HYPERPARAMETERS, 0.0) | {"use_master_param_norm": 1.0}
     for name, value in options.items():
         if name == "betas":
@@ -43,7 +43,8 @@ def hyperparameter_row(options: Mapping[str, Any]) -> list[float]:
             row["beta1"], row["beta2"] = (number(f"betas[{i}]", value[i], "[0, 1)") for i in (0, 1))
         elif name in _NUMBERS:
             column, interval = _NUMBERS[name]
-            row[column] = number(name, value, interval)
+            scheduled = edited and name == "momentum"  # torch's cyclic schedules may pass 1
+            row[column] = number(name, value, "[0, inf)" if scheduled else interval)
         else:
             row[name] = flag(name, value)
     if row.pop("decoupled_weight_decay", False):
@@ -122,7 +123,7 @@ class Groups:
             )
         options = [_options(group, self.defaults, self._rule) for group in self.dicts]
         if options != self._uploaded:
-            host = np.array(list(map(hyperparameter_row, options)), FLOAT64)
+            host = np.array([hyperparameter_row(each, edited=True) for each in options], FLOAT64)
             if len(options) == len(self._uploaded):
                 backend.upload(self.table, host)
             else:

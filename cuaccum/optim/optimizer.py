@@ -283,7 +283,9 @@ class Optimizer:
             self._step, self._step_version = self._build_step(), shard.version
         policy = self._policy._replace(mailbox=self._mailbox)
         checksum = zlib.crc32(repr(policy.max_grad_norm).encode(), shard.groups.checksum)
-        return self._step.run(sums.used(), multiplier, policy, checksum, self._updating)
+        return self._step.run(
+            sums.used(), multiplier, policy, checksum, self._updating, sums.reduced
+        )
 
     @contextmanager
     def _updating(self) -> Iterator[None]:

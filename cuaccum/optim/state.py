@@ -187,7 +187,14 @@ class State:
 
     def segments(self) -> list[Segment]:
         return [
-            Segment(i, grad, f[WEIGHT], f.get(MASTER, f[WEIGHT]), [f[n] for n in self.rule.states])
+            Segment(
+                i,
+                grad,
+                f[WEIGHT],
+                f.get(MASTER, f[WEIGHT]),
+                [f[n] for n in self.rule.states],
+                self.topology.share(i),
+            )
             for i, (_, _, grad, f) in sorted(self.pieces.items())
         ]
 

@@ -113,39 +113,42 @@ class Step:
         policy: Policy,
         checksum: int = 0,
         changing: Callable[[], AbstractContextManager[None]] = nullcontext,
+        reduced: bool = False,
     ) -> StepResult:
         """`used` says which tensors have a gradient on this rank. `checksum` is of the options.
 
-        All that cannot be done again happens inside `changing`.
+        All that cannot be done again happens inside `changing`. If `reduced`, a framework has
+        already given every rank the gradient of them all.
         """
         slot, result = self._slots.take(policy.has_norm)
         decision = _decision(multiplier, policy, slot)
         decision["largest_norm"] = self._largest_norm
         with self._topology.stepping(self._backend), changing():
-            self._run(used, decision, policy, checksum)
+            self._run(used, decision, policy, checksum, reduced)
         return result
 
-    def _run(self, used: Array, decision: Table, policy: Policy, checksum: int) -> None:
+    def _run(
+        self, used: Array, decision: Table, policy: Policy, checksum: int, reduced: bool
+    ) -> None:
         topology, totals = self._topology, self._arrays.totals
         which = Measure.USED
         if topology.comm.size > 1:
             which = Measure.ALL
-            if self._own_clip and policy.max_grad_norm:
+            if self._own_clip and policy.max_grad_norm and not reduced:
                 self._own_clip.run(used, decision, topology)
                 decision["max_grad_norm"] = math.inf
-            if topology.options.average:
+            if topology.options.average and not reduced:
                 decision["multiplier"] /= topology.comm.size
-            decision["share"] = 1 / topology.replicas
             decision["checksum"] = checksum ^ self._exchange.checksum ^ topology.checksum
             whole = self._unconfirmed and not self._backend.capturing()
             decision["fingerprint"] = self._exchange.fingerprint(self._arrays.counts, whole)
             decision["checksum_weight"] = topology.checksum_weight
-        for _ in self._exchange.rounds(used, totals):
+        for _ in self._exchange.rounds(used, totals, reduced):
             self._kernels.measure(used, which if policy.has_norm else Measure.NONE, decision)
             topology.sum_totals(totals)
         topology.sum_over_model(totals)
         self._kernels.decide(decision)
-        self._kernels.update(topology.sum_norms if topology.shards.size > 1 else None)
+        self._kernels.update(topology.sum_norms if topology.splits_tensors else None)
         self._exchange.gather(totals)
         if self._backend.capturing():
             self._backend.keep_until_done((self._arrays, self._own_clip, self._exchange.narrow))
@@ -170,7 +173,6 @@ def _decision(multiplier: Scalar, policy: Policy, outcome: Array) -> Table:
     decision["multiplier"], decision["device_multiplier"] = factors
     decision["max_grad_norm"] = policy.max_grad_norm or math.inf
     decision["skip_nonfinite"], decision["outcome"] = policy.skip_nonfinite, address(outcome)
-    decision["share"] = 1.0
     decision["mailbox"] = 0 if policy.mailbox is None else address(policy.mailbox)
     if policy.scaler:
         policy.scaler.describe(decision)

@@ -18,6 +18,7 @@ struct alignas(16) Segment {
   i64 size;
   int first_chunk, tensor, grad_dtype, weight_dtype;
   float* state3;
+  double share;
 };
 
 struct Coefficients {
@@ -42,7 +43,6 @@ struct Decision {  // cuaccum.tables.DECISION
   double backoff_factor;
   i64 backoff_interval;
   double min_scale;
-  double share;
   i64 checksum;
   const u32* fingerprint;
   double checksum_weight;

@@ -20,12 +20,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
   for (int index = blockIdx.x; which != NONE && index < step.chunks; index += gridDim.x) {
     const Segment& segment = step.segments[step.chunk_segments[index]];
     if (which == ALL || used.has(segment.tensor)) {
-      sum += sum_squares(Chunk(segment, index), segment.grad, segment.grad_dtype);
+      sum += segment.share * sum_squares(Chunk(segment, index), segment.grad, segment.grad_dtype);
     }
   }
   sum = block_sum(sum);
   const double factor = decision.factor();
-  if (threadIdx.x == 0) step.totals[blockIdx.x] = decision.share * sum * factor * factor;
+  if (threadIdx.x == 0) step.totals[blockIdx.x] = sum * factor * factor;
 
   const i64 bits = __double_as_longlong(factor);
   const i64 alike = decision.checksum ^ (decision.fingerprint ? *decision.fingerprint : 0);

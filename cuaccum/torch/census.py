@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from cuaccum.torch import fsdp
 from cuaccum.torch.fuse import expect_module, fusible
 from cuaccum.torch.routing import OWN_LAYERS
 
@@ -45,7 +46,9 @@ def coverage(model: nn.Module) -> Coverage:
     once a training pass has used it.
     """
     expect_module(model)
+    fsdp.follow()
     ids = set(OWN_LAYERS)
+    ids.update([id(shard) for whole, shard in fsdp.GATHERED.items() if id(whole) in ids])
     for module in model.modules():
         fused_type, weights = fusible(module)
         if fused_type is type(module):

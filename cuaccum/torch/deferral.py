@@ -9,12 +9,20 @@ import torch
 
 from cuaccum.arguments import flag
 from cuaccum.grads.deferred import WeightGradStore
-from cuaccum.torch import stock
+from cuaccum.torch import ddp, fsdp, stock
 
 
 class Deferral(NamedTuple):
     store: WeightGradStore
     copy: bool | None
+
+    def refuse_if_reduced(self, weight: torch.Tensor) -> None:
+        if (wrapped := ddp.wrapper_of(weight)) or weight in fsdp.GATHERED:
+            raise RuntimeError(
+                f"{'DistributedDataParallel' if wrapped else 'FSDP'} reduces during backward, so "
+                "it would miss deferred gradients. Do not wrap the model: give the optimizer "
+                "comm=cuaccum.dist.TorchCommunicator()"
+            )
 
 
 class _PerThread(threading.local):
@@ -34,6 +42,7 @@ def deferred(store: WeightGradStore, *, copy: bool | None = None) -> Iterator[No
     if not isinstance(store, WeightGradStore):
         raise TypeError(f"store must be a WeightGradStore, not {type(store).__name__}")
     stock.stores.add(store)
+    fsdp.follow()
     outer = this_thread.deferral
     this_thread.deferral = Deferral(store, copy if copy is None else flag("copy", copy))
     try:

@@ -11,6 +11,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils.parametrize import is_parametrized
 
 from cuaccum import torch_private
+from cuaccum.torch import fsdp
 from cuaccum.torch.embedding import FusedEmbedding
 from cuaccum.torch.grads import DTYPES, sum_in_fp32
 from cuaccum.torch.linear import FusedLinear
@@ -87,13 +88,18 @@ def _layer_for(kind: Any) -> _Layer | None:
     return None
 
 
+def _is_plain(weight: Any) -> bool:
+    """When its layer runs."""
+    return type(weight) is nn.Parameter or weight in fsdp.SHARDS_OF_PLAIN
+
+
 def fusible(module: nn.Module) -> tuple[type[nn.Module], list[nn.Parameter]]:
     """The class that the module has once it is fused, and the parameters that this would fuse."""
     # A `forward` on the instance, as offloading hooks set, would hide the class's.
     if "forward" not in vars(module) and not is_parametrized(module):
         layer = _layer_for(type(module))
         weights = layer.weights(module) if layer else []
-        if layer and all(type(w) is nn.Parameter and w.dtype in DTYPES for w in weights):
+        if layer and all(_is_plain(w) and w.dtype in DTYPES for w in weights):
             return layer.fused_type, weights
     return type(module), []
 
@@ -111,11 +117,13 @@ def fuse_linears(model: nn.Module) -> list[str]:
     fused. Parameters, state-dict keys and forward results stay as they were.
     """
     expect_module(model)
+    fsdp.follow()
     names = []
     for name, module in model.named_modules():
         fused_type, weights = fusible(module)
         for weight in weights:
-            sum_in_fp32(weight)
+            if type(weight) is nn.Parameter:  # a shard's gradient is its optimizer's concern
+                sum_in_fp32(weight)
         if weights:
             module.__class__ = fused_type  # so that copies and pickles stay fused
             names.append(name)

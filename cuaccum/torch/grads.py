@@ -15,8 +15,9 @@ from cuaccum import arrays, torch_private
 from cuaccum.arrays import Array
 from cuaccum.grads.parameter import Parameter
 from cuaccum.grads.sums import Sums
-from cuaccum.torch import stock
-from cuaccum.torch.spent import KEY, Spent
+from cuaccum.torch import shards, stock
+from cuaccum.torch.spent import KEY, Alarm, Spent
+from cuaccum.torch_private import local
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 WORTH_A_HOOK = 1 << 16  # elements
@@ -40,7 +41,7 @@ def sum_in_fp32(tensor: Tensor) -> None:
     """Make autograd keep this leaf's `.grad` in fp32, starting with what it has."""
     stock.watch()
     if tensor.grad is not None and tensor.grad.dtype is not torch.float32:
-        drop_spent(tensor)  # which a cast of the model has rounded
+        take_over(tensor)  # which drops a spent one that a cast of the model has rounded
     grad = tensor.grad
     if grad is not None and tensor.grad_dtype is torch.float32:
         refuse_rounded(grad)
@@ -51,8 +52,9 @@ def sum_in_fp32(tensor: Tensor) -> None:
 
 def _copy(target: Tensor, grad: Tensor) -> Tensor:
     refuse_rounded(grad)
-    grad = grad.detach()
-    return target.copy_(grad) if grad.layout is torch.strided else target.zero_().add_(grad)
+    grad, part = local(grad).detach(), local(target)
+    part.copy_(grad) if grad.layout is torch.strided else part.zero_().add_(grad)
+    return target
 
 
 def own_target(tensor: Tensor) -> tuple[Tensor, bool]:
@@ -77,15 +79,19 @@ class Grad:
     """The observer of one tensor's sum."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.address = tensor, tensor.data_ptr()
+        part = local(tensor)
+        self.tensor, self.address, self.part = tensor, part.data_ptr(), part.detach()
         self.layout = tensor.device, tensor.shape, tensor.stride()
+        self._is_spread = part is not tensor
         self.home: Tensor | None = None
         self.home_address = 0
         self.memory: Any = None  # at home, but never handed out
         self.spent: Spent | None = None
         self.held: Tensor | bool | None = None  # a window counts on this `.grad`; True for home
         self.lost = False  # and it was taken away
-        self._own_references = 0, 0, 0
+        self.watched = False  # for edits, with ranks that have yet to reduce it
+        self._written = 0, 0  # the `.grad` and its version, as a backward pass left them
+        self._own_references: tuple[int, ...] = ()
         self._fresh: Tensor | None = None  # being written in place of home
         self._hook: Any = None
 
@@ -95,19 +101,26 @@ class Grad:
             self.spent()
         self.memory = self.home = self.held = None
         if array is not None:
-            device, shape, strides = self.layout
+            device, shape, strides = self.part.device, self.part.shape, self.part.stride()
             with torch.inference_mode(False):
                 if array.size:
                     self.memory = as_tensor(arrays.flat(array)).as_strided(shape, strides)
                 else:
                     self.memory = torch.empty(shape, dtype=torch.float32, device=device)
-                self.home, self.home_address = self.memory.detach(), self.memory.data_ptr()
+                self.home, self.home_address = self._new_home(), self.memory.data_ptr()
             self._strides = self.memory.stride()
-            self._own_references = torch_private.references(self.home)
+            self._own_references = self._references()
+
+    def _new_home(self) -> Tensor:
+        return torch_private.spread_like(self.tensor, self.memory.detach())
+
+    def _references(self) -> tuple[int, ...]:
+        found = torch_private.references(self.home)
+        return found + torch_private.references(local(self.home)) if self._is_spread else found
 
     def is_intact(self) -> bool:
         """Home is not after `.grad.data =`, as in Module.to, or `.grad.t_()`."""
-        home = self.home
+        home = local(self.home)
         return home is not None and (home.data_ptr(), home.stride()) == (
             self.home_address,
             self._strides,
@@ -118,12 +131,12 @@ class Grad:
         if self.home is None:
             return False
         if not self.is_intact():
-            self.home = self.memory.detach()
+            self.home = self._new_home()
         if self.tensor.grad is not self.home:
-            return torch_private.references(self.home) != self._own_references
+            return self._references() != self._own_references
         self.tensor.grad = None
         try:
-            return torch_private.references(self.home) != self._own_references
+            return self._references() != self._own_references
         finally:
             self.tensor.grad = self.home
 
@@ -133,23 +146,36 @@ class Grad:
         self.lost = grad is not expected
 
     def bring_home(self, grad: Tensor) -> bool:
-        """Unless the caller keeps what is there."""
+        """Unless the caller keeps what is there, or it would take a collective."""
         if self.home is None or not (grad is self.home and self.is_intact()):
             if self.home is None or self.home_is_kept():
+                return False
+            if not shards.is_placed_like(self.tensor, grad):
                 return False
             self.tensor.grad = _copy(self.home, grad)
         return True
 
     def hold(self, grad: Tensor) -> None:
         self.held = (grad.layout is torch.strided and self.bring_home(grad)) or grad
+        self.note_written()
+
+    def note_written(self) -> None:
+        if self.watched and (grad := self.tensor.grad) is not None:
+            self._written = id(grad), torch_private.version(grad)
+
+    def was_edited(self) -> bool:
+        """In place, since it was last added to, or if it was assigned, ever."""
+        grad, (known, version) = self.tensor.grad, self._written
+        return grad is not None and torch_private.version(grad) != version * (id(grad) == known)
 
     def hook(self, window: int) -> None:
         """Have autograd's new `.grad`s come home at once, where that saves memory or a window
         needs it. Small ones cost the host less if the step fetches them all together.
         """
         tensor = self.tensor
-        wanted = tensor.requires_grad and (window > 1 or tensor.numel() >= WORTH_A_HOOK)
-        if wanted and _after_accumulation not in _hooks(tensor):
+        # FSDP's gradients for a unit share their memory, so a small one would hold it all.
+        wanted = window > 1 or tensor.numel() >= WORTH_A_HOOK or self._is_spread or self.watched
+        if wanted and tensor.requires_grad and _after_accumulation not in _hooks(tensor):
             self._hook = tensor.register_post_accumulate_grad_hook(_after_accumulation)  # type: ignore[no-untyped-call]
 
     def stamp(self) -> object:
@@ -157,11 +183,6 @@ class Grad:
 
     def refuse_if_too_late(self, stamp: object) -> None:
         tensor = self.tensor
-        if tensor.numel() and not tensor.untyped_storage().size():
-            raise RuntimeError(
-                f"a parameter of shape {tuple(tensor.shape)} was freed, as FSDP does, while its "
-                "gradient waited in a WeightGradStore: clear() the store, and do not defer"
-            )
         if torch_private.version(tensor) != stamp:
             raise RuntimeError(
                 f"a parameter of shape {tuple(tensor.shape)} was updated while its gradient waited "
@@ -179,8 +200,8 @@ class Grad:
         if grad is home and at_home:
             return self.home_address, False
         del home
-        if self._hook is not None and sums.window == 1:  # it would only slow a fused layer
-            self._hook = self._hook.remove()
+        if self._hook is not None and sums.window == 1 and not self.watched:
+            self._hook = self._hook.remove()  # it would only slow a fused layer
         if grad is None:
             if sums.torn:
                 sums.drop(index)
@@ -198,6 +219,8 @@ class Grad:
         if tensor.grad is None:
             tensor.grad = self.home if fresh is None else fresh
         torch_private.mark_written((tensor.grad,))
+        if self.watched:
+            self.note_written()
 
 
 # By the tensor's id, which is not reused while its Parameter holds it. That lives for as long as an
@@ -228,9 +251,13 @@ def find(tensor: Tensor, layout: object = None) -> Parameter | None:
     return parameter
 
 
+def is_owned(tensor: Tensor) -> bool:
+    return id(tensor) in _parameters
+
+
 def _new_parameter(tensor: Tensor) -> Parameter:
     # `detach` shares the version counter, and keeps this memory alive if `.data` is replaced.
-    parameter = Parameter(tensor.detach(), requires_grad=tensor.requires_grad)
+    parameter = Parameter(local(tensor).detach(), requires_grad=tensor.requires_grad)
     parameter.sums.observers[parameter.index] = Grad(tensor)
     return parameter
 
@@ -242,11 +269,16 @@ def lasting(tensor: Tensor) -> Parameter:
 
 def wrap(tensor: Tensor, label: str, fresh: bool) -> Parameter:
     """The Parameter that a store or an older optimizer has for this tensor, unless `fresh`."""
-    drop_spent(tensor)
+    if torch_private.is_flattened(tensor):
+        raise ValueError(
+            f"{label} belongs to FullyShardedDataParallel, whose flat shards hide the tensors and "
+            "the global norm: shard with torch.distributed.fsdp.fully_shard"
+        )
+    take_over(tensor)
     if tensor.grad is not None and tensor.grad_dtype is torch.float32:
         refuse_rounded(tensor.grad)
     found = None if fresh else find(tensor)
-    if found is not None and observer_of(found).address == tensor.data_ptr():
+    if found is not None and observer_of(found).address == local(tensor).data_ptr():
         found.requires_grad = tensor.requires_grad
         return found
     try:
@@ -255,11 +287,13 @@ def wrap(tensor: Tensor, label: str, fresh: bool) -> Parameter:
         raise type(error)(f"{label} cannot be optimized: {error}") from None
 
 
-def adopt(parameter: Parameter) -> Grad:
+def adopt(parameter: Parameter, watched: bool) -> Grad:
     """Once an optimizer has taken it."""
     observer = observer_of(parameter)
     _register(observer.tensor, parameter)
     sum_in_fp32(observer.tensor)
+    observer.watched = watched
+    observer.note_written()
     observer.hook(parameter.sums.window)
     if (hooks := torch_private.tensor_hooks(observer.tensor)) is not None:
         torch_private.set_tensor_hooks(observer.tensor, hooks)  # `swap_tensors` cuts them off
@@ -270,6 +304,12 @@ def drop_spent(tensor: Tensor) -> None:
     """A backward pass has reached it, so its optimizer's spent gradients must go."""
     if spent := (torch_private.tensor_hooks(tensor) or {}).get(KEY):
         spent()
+
+
+def take_over(tensor: Tensor) -> None:
+    """As `drop_spent`, outside a backward pass: an optimizer that waits for one is not woken."""
+    hook = (torch_private.tensor_hooks(tensor) or {}).get(KEY)
+    hook.cancel() if isinstance(hook, Alarm) else drop_spent(tensor)
 
 
 def is_watched(tensor: Tensor) -> bool:
@@ -300,3 +340,4 @@ def _after_accumulation(tensor: Tensor) -> None:
         observer.notice(grad)
     if grad.layout is torch.strided:  # DDP expects a sparse gradient to stay sparse
         observer.bring_home(grad)
+    observer.note_written()

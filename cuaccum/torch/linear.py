@@ -15,7 +15,7 @@ from torch.nn.functional import linear
 from cuaccum import torch_private
 from cuaccum.grads.parameter import locked
 from cuaccum.grads.products import PLANS, Product
-from cuaccum.torch import grads, parallel
+from cuaccum.torch import grads
 from cuaccum.torch.deferral import this_thread
 from cuaccum.torch.kinds import AFFINE, Backward, register_affine
 from cuaccum.torch.routing import (
@@ -155,7 +155,7 @@ class _FusedAffine(torch.autograd.Function):
             summed, deferral = bias if bias_route == IN_PLACE else None, this_thread.deferral
             # A hook that runs after accumulation, such as an optimizer's step, must find it.
             if deferral and not grads.has_accumulation_hooks(weight, summed):
-                parallel.refuse_deferral_under_ddp(weight)
+                deferral.refuse_if_reduced(weight)
                 sums = grads.lasting(weight), None if summed is None else grads.lasting(summed)
                 deferral.store.put(x, dy, *sums, layout=layout, copy=deferral.copy)
             else:

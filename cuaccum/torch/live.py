@@ -9,7 +9,9 @@ from torch import Tensor
 
 from cuaccum import arrays, torch_private
 from cuaccum.optim.state import MASTER, State
+from cuaccum.torch import shards
 from cuaccum.torch.grads import as_tensor
+from cuaccum.torch_private import local
 
 TORCH_NAMES = {
     "moment1": "exp_avg",
@@ -34,7 +36,20 @@ def count_of(entry: Mapping[str, Any], fields: Sequence[str], label: str) -> int
 
 
 def _is_at(view: Any, address: int) -> bool:
-    return view.data_ptr() == address
+    return local(view).data_ptr() == address
+
+
+def field_views(shard: State, i: int, tensor: Tensor) -> dict[str, Tensor]:
+    """There are none where `comm` has cut through the tensors."""
+    views, weight = {}, shard.weight(i)
+    for field in shard.fields(i) if shard.topology.shards.size == 1 else ():
+        # Each has a storage of its own, or saving one would save its whole bucket.
+        values = shard.view(i, field, range(weight.size))
+        memory = as_tensor(values) if weight.size else local(tensor).new_empty(0).float()
+        strides = [stride // weight.itemsize for stride in weight.strides]
+        part = memory.as_strided(weight.shape, strides)
+        views[TORCH_NAMES[field]] = torch_private.spread_like(tensor, part)
+    return views
 
 
 class LiveState:
@@ -56,8 +71,10 @@ class LiveState:
             elif torch_private.version(self._steps) == self._steps_version:  # else it was edited
                 self._steps_version = torch_private.version(self._steps.copy_(counts))
             for i in sorted(shard.pieces.keys() - self._shown.keys()):
-                views = self._views(shard, i)
-                self._shown[i] = {name: (view, view.data_ptr()) for name, view in views.items()}
+                views = {"step": self._steps[i], **field_views(shard, i, tensors[i])}
+                self._shown[i] = {
+                    name: (view, local(view).data_ptr()) for name, view in views.items()
+                }
                 self.entries[tensors[i]] = views | self.entries.get(tensors[i], {})
 
     def _renew_steps(self, counts: Tensor, tensors: Sequence[Tensor]) -> None:
@@ -71,16 +88,6 @@ class LiveState:
             if entry.get("step") is shown["step"][0]:
                 entry["step"] = step
             shown["step"] = step, step.data_ptr()
-
-    def _views(self, shard: State, i: int) -> dict[str, Tensor]:
-        views, weight = {"step": self._steps[i]}, shard.weight(i)
-        for field in shard.fields(i) if shard.topology.shards.size == 1 else ():
-            # Each has a storage of its own, or saving one would save its whole bucket.
-            values = shard.view(i, field, range(weight.size))
-            memory = as_tensor(values) if weight.size else self._steps.new_empty(0)
-            strides = [stride // weight.itemsize for stride in weight.strides]
-            views[TORCH_NAMES[field]] = memory.as_strided(weight.shape, strides)
-        return views
 
     def forget_views(self) -> None:
         """They are of an older core, and from now on count as values that the caller gave."""
@@ -108,7 +115,7 @@ class LiveState:
                 entry.get(name) is view and _is_at(view, address)
                 for name, (view, address) in shown.items()
             ):
-                edited[i] = self._values(shard, i, entry, shown or {})
+                edited[i] = self._values(shard, i, tensor, entry, shown or {})
         steps_edited = self._shown and torch_private.version(self._steps) != self._steps_version
         if not edited and not steps_edited:
             return
@@ -134,6 +141,7 @@ class LiveState:
         self,
         shard: State,
         i: int,
+        tensor: Tensor,
         entry: Mapping[str, Any],
         shown: Mapping[str, tuple[Tensor, int]],
     ) -> tuple[int, dict[str, Tensor | None]]:
@@ -147,6 +155,7 @@ class LiveState:
                 continue  # sharded, and so never shown
             if view is not None and value is view and _is_at(view, address):
                 continue
+            value = shards.part_like(tensor, value)
             if value is not None and getattr(value, "shape", None) != shape:
                 if field != MASTER:  # which code that resizes the others does not know of
                     raise RuntimeError(

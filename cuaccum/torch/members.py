@@ -10,7 +10,7 @@ from torch import Tensor
 from cuaccum import torch_private
 from cuaccum.grads.parameter import Parameter
 from cuaccum.grads.sums import Sums
-from cuaccum.torch import grads
+from cuaccum.torch import ddp, grads, shards
 from cuaccum.torch.spent import Cause, Spent
 
 _grad_of = attrgetter("grad")
@@ -19,8 +19,10 @@ _grad_of = attrgetter("grad")
 class Members:
     """In flat lists, as a model may have thousands of tensors."""
 
-    def __init__(self, sums: Sums) -> None:
-        self._sums = sums
+    def __init__(self, sums: Sums, ranks: int) -> None:
+        """`ranks` is the size of the optimizer's `comm`."""
+        self._sums, self._ranks, self._since = sums, ranks, 0
+        self.are_spread = False
         self.tensors: list[Tensor] = []
         self._observers: list[grads.Grad] = []
         self._addresses: list[int] = []
@@ -29,19 +31,21 @@ class Members:
 
     def extend(self, parameters: Sequence[Parameter]) -> None:
         for parameter in parameters:
-            observer = grads.adopt(parameter)
+            observer = grads.adopt(parameter, watched=self._ranks > 1)
+            self.are_spread |= shards.is_spread(observer.tensor)
             self._observers.append(observer)
             self.tensors.append(observer.tensor)
             self._addresses.append(observer.address)
-            self._strides.append(observer.layout[2])
+            self._strides.append(observer.part.stride())
             if not observer.tensor.requires_grad:
                 self._frozen.append((parameter, observer.tensor))
 
     def have_moved(self) -> bool:
         """The old memory is still held, so a new dtype or device always means a new address."""
+        parts = list(map(torch_private.local, self.tensors)) if self.are_spread else self.tensors
         return (
-            list(map(Tensor.data_ptr, self.tensors)) != self._addresses
-            or list(map(Tensor.stride, self.tensors)) != self._strides
+            list(map(Tensor.data_ptr, parts)) != self._addresses
+            or list(map(Tensor.stride, parts)) != self._strides
         )
 
     def thaw(self) -> None:
@@ -75,6 +79,28 @@ class Members:
         for index in [i for i in self._sums.torn if self.tensors[i].grad is None]:
             self._sums.drop(index)
 
+    def are_averaged(self, average: bool) -> bool:
+        """Whether DDP has left nothing for `comm` to reduce. `average` is the optimizer's."""
+        present = [
+            o for o in self._observers if o.tensor.requires_grad or o.tensor.grad is not None
+        ]
+        done = ddp.averaged([o.tensor for o in present], self._ranks, self._since)
+        if any(done) and not all(done) and not average:  # a second average would change nothing
+            raise RuntimeError(
+                "DistributedDataParallel has averaged only some of these gradients, so "
+                "average=False would count those again: wrap all the parameters, or none"
+            )
+        if any(o.was_edited() for o, averaged in zip(present, done, strict=True) if not averaged):
+            raise RuntimeError(
+                "a .grad was edited in place, as by clip_grad_norm_, but with comm it is only this "
+                "rank's until the step: clip with max_grad_norm, and scale with grad_multiplier"
+            )
+        return all(done)
+
+    def note_zeroed(self) -> None:
+        for observer in self._observers if self._ranks > 1 else ():
+            observer.note_written()
+
     @contextmanager
     def at_home(self, reused: bool) -> Iterator[None]:
         """Copy every `.grad` to where the step reads it. Memory there that the caller still sees,
@@ -94,7 +120,7 @@ class Members:
         written = self._observers if reused else [observer for observer, _ in strays]
         kept = [(o.memory, o.memory.clone()) for o in written if o.home_is_kept()]
         try:
-            dense = [grad.detach().to_dense() for _, grad in strays]
+            dense = [shards.part_like(o.tensor, grad).detach().to_dense() for o, grad in strays]
             if strays:  # one may lie in another's home
                 sources = [grad.clone() for grad in dense] if kept else dense
                 torch_private.copy_all([observer.memory for observer, _ in strays], sources)
@@ -121,5 +147,6 @@ class Members:
 
     def clear(self) -> None:
         self.settle(drop=False)
+        self._since = ddp.now()
         for tensor in self.tensors:
             tensor.grad = None

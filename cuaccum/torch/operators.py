@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from cuaccum import torch_private
-from cuaccum.torch import grads, routing
+from cuaccum.torch import fsdp, routing
 from cuaccum.torch.kinds import Backward
 
 
@@ -42,9 +42,7 @@ class _Pass:
             self._undo.enter_context(accumulator.register_prehook(hook))
             self._undo.callback(_expect_fp32, parameter)
         if parameter.dtype is not torch.float32:
-            parameter.grad_dtype = (
-                None  # until the hook runs: autograd's cast would make them dense
-            )
+            parameter.grad_dtype = None  # until the hook runs, as a cast would make them dense
 
 
 _passes: WeakValueDictionary[int, _Pass] = WeakValueDictionary()
@@ -53,8 +51,8 @@ _passes: WeakValueDictionary[int, _Pass] = WeakValueDictionary()
 def _expect_fp32(parameter: Tensor) -> None:
     if parameter.grad_dtype is None:
         parameter.grad_dtype = torch.float32
-    elif parameter.grad_dtype is not torch.float32:  # a copy of the model has lost the setting
-        grads.sum_in_fp32(parameter)
+    elif parameter.grad_dtype is not torch.float32:  # it is a copy, or FSDP has just made it
+        fsdp.sum_in_fp32(parameter)
 
 
 def _drop_zeros(number: int, parameter: Tensor, gradients: Any) -> tuple[Tensor | None]:
@@ -65,7 +63,9 @@ def _drop_zeros(number: int, parameter: Tensor, gradients: Any) -> tuple[Tensor 
         strides = [s for s, length in zip(grad.stride(), grad.shape, strict=True) if length > 1]
         if strides and not any(strides):
             return (None,)
-    return (None if grad is None else grad.float(),)
+    if grad is not None and parameter.grad is None:  # a hook may not change the dtype
+        parameter.grad = torch.zeros_like(parameter, dtype=torch.float32)
+    return (grad,)
 
 
 def _add_product(number: int, product: Tensor, grad: Tensor | None) -> Tensor | None:

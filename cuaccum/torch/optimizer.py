@@ -1,7 +1,6 @@
 """What the torch optimizers share."""
 
 import inspect
-import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from cuaccum import torch_private
 from cuaccum.dist.calls import Calls
-from cuaccum.grads.ops import grad_norm
 from cuaccum.grads.parameter import Parameter
 from cuaccum.optim import saved
 from cuaccum.optim.optimizer import CommonOptions
@@ -22,10 +20,11 @@ from cuaccum.optim.result import StepResult
 from cuaccum.optim.scaler import LossScaler
 from cuaccum.optim.state import State
 from cuaccum.signals import SignalsHeld
-from cuaccum.torch import state
+from cuaccum.torch import shards, state
 from cuaccum.torch.cores import Follower
 from cuaccum.torch.grads import as_tensor
-from cuaccum.torch.spent import Cause
+from cuaccum.torch.repeats import Repeats
+from cuaccum.torch.spent import Alarm, Cause
 from cuaccum.torch.state import Group
 
 _COMMON = [inspect.signature(Core).parameters[name] for name in CommonOptions.__annotations__]
@@ -76,15 +75,26 @@ class Optimizer(torch.optim.Optimizer):
             super().__init__(params, *args, **options)
             for group in self.param_groups:
                 _tidy(group)
+            if self.follower.may_wait(self.param_groups):
+                return self._wait()
             prepared = self.follower.prepare(self.param_groups)
         with SignalsHeld():
             self.follower.build(self.param_groups, self.defaults, *prepared)
 
+    def _wait(self) -> None:
+        """Build the core when a backward pass or a call first needs it."""
+        self.follower.wait(self.param_groups, self.defaults)
+        Alarm(self._wake, [tensor for group in self.param_groups for tensor in group["params"]])
+
+    def _wake(self) -> None:
+        if self.follower.waits:
+            with self._calling("allocate", collective=False):
+                pass
+
     def _start(self, common: dict[str, Any]) -> None:
         self.follower, self._lock = Follower(self._rules, common), threading.RLock()
         self.last_result: StepResult | None = None
-        self._multiplier: float | None = None  # of the latest step, if its norm tells of `.grad`
-        self._sees_writes, self._idle_steps = True, 0
+        self._repeats = Repeats()
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in CommonOptions.__annotations__ and not hasattr(type(self), name):
@@ -101,7 +111,9 @@ class Optimizer(torch.optim.Optimizer):
             alone = not follower.core.shard.topology.has_ranks
             if alone:  # else the other ranks must hear of its errors
                 follower.follow(self.param_groups, self.defaults, wanted)
-            waits = not alone or name in ("save", "load")  # for other ranks, or for a disk
+            waits = (
+                not alone or follower.members.are_spread or name in ("save", "load")
+            )  # for other ranks, or for a disk
             with follower.core.shard.acting(name, collective, mends), SignalsHeld(firm=not waits):
                 if not alone:
                     follower.follow(self.param_groups, self.defaults, wanted)
@@ -115,6 +127,7 @@ class Optimizer(torch.optim.Optimizer):
         follower = self.follower
         if hasattr(follower, "core"):
             with self._lock:
+                self._wake()
                 follower.live.show(follower.core.shard, follower.members.tensors)
         return follower.live.entries
 
@@ -132,6 +145,9 @@ class Optimizer(torch.optim.Optimizer):
         known, shard = len(groups), follower.core.shard
         with SignalsHeld(), self._lock:
             try:
+                if follower.waits:
+                    super().add_param_group(param_group)
+                    return self._wait()
                 if not shard.topology.has_ranks and follower.members.have_moved():
                     follower.follow(groups, self.defaults)
                 with follower.core.shard.acting("add_param_group"):
@@ -150,6 +166,7 @@ class Optimizer(torch.optim.Optimizer):
         It would unscale a window's sum many times, or skip a collective step on one rank only.
         Otherwise it may now skip the step, and the gradients must not outlast that.
         """
+        self._wake()
         shard = self.follower.core.shard
         refuses = shard.sums.window > 1 or shard.scaler is not None or shard.topology.has_ranks
         if not refuses:
@@ -201,10 +218,10 @@ class Optimizer(torch.optim.Optimizer):
                     f"{sums.window}. Clear gradients with the optimizer's zero_grad(), not the "
                     "model's; with transformers.Trainer, leave accumulation_steps at 1"
                 )
-            if self._has_only_spent_gradients(core) and updates:
+            if self._repeats.has_nothing_new(core, members, self.last_result) and updates:
                 self.last_result = StepResult()
                 return
-            members.settle(drop=self._sees_writes)
+            members.settle(drop=self._repeats.sees_writes)
             if updates:
                 self._update(core, grad_multiplier, last)
             else:
@@ -215,6 +232,7 @@ class Optimizer(torch.optim.Optimizer):
         follower, shard, steps = self.follower, core.shard, core.shard.sums.steps
         members, reused = follower.members, shard.topology.comm.size > 1
         members.mend()
+        shard.sums.reduced = reused and members.are_averaged(shard.topology.options.average)
         try:
             with shard.running():  # the copies must follow writes from other streams
                 shard.place_thawed()
@@ -224,37 +242,11 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             if shard.sums.steps != steps:  # it may raise after the step, as for max_skips
                 members.clear() if reused else members.spend(Cause.STEPPED)
-        known = isinstance(multiplier, float) and not core.scaler and not shard.topology.has_ranks
-        self._multiplier, self._idle_steps = multiplier if known else None, 0
+        if members.are_spread:  # the core has marked only their parts
+            torch_private.mark_written(members.tensors)
+        self._repeats.note_step(core, multiplier)
         if follower.live.seen:
             follower.live.show(shard, members.tensors)
-
-    def _has_only_spent_gradients(self, core: Core) -> bool:
-        """Writes through `.data`, or by a CUDA graph, leave no trace but in the norm."""
-        members = self.follower.members
-        stepped = [spent for spent in members.spent() if spent.cause is Cause.STEPPED]
-        if not stepped or not self._sees_writes or core.shard.topology.has_ranks:
-            return False
-        grads = [tensor.grad for tensor in members.tensors if tensor.grad is not None]
-        if not grads or sum(len(spent.unchanged()) for spent in stepped) < len(grads):
-            return False
-        core.shard.refuse_if_waiting("update")
-        if not self._idle_steps:
-            self._spent_norm = self.last_result.grad_norm if self.last_result else None
-        all_there = len(grads) == sum(spent.count for spent in stepped)
-        known = self._spent_norm is not None and math.isfinite(self._spent_norm)
-        if all_there and known and self._multiplier:
-            norm = float(grad_norm([grad.to_dense() for grad in grads])) * abs(self._multiplier)
-            if not math.isclose(norm, self._spent_norm or 0, rel_tol=1e-6):
-                self._sees_writes = False
-                return False
-        self._idle_steps += 1
-        if core.max_skips and self._idle_steps % core.max_skips == 0:
-            raise RuntimeError(
-                f"max_skips={core.max_skips} steps in a row found only gradients that an earlier "
-                "step had used: run backward, or assign .grad or write to it, not to its .data"
-            )
-        return True
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop or zero the gradients. Inside an accumulation window, do nothing."""
@@ -266,6 +258,7 @@ class Optimizer(torch.optim.Optimizer):
                 core.zero_grad()
                 self.follower.members.settle(drop=False)
                 super().zero_grad(set_to_none)
+                self.follower.members.note_zeroed()
 
     @property
     def lr(self) -> float:
@@ -298,7 +291,7 @@ class Optimizer(torch.optim.Optimizer):
         """The scaler's scale as a 0-d tensor, in the same memory. Multiply the loss by it."""
         if self.scaler is None:
             raise RuntimeError("there is no loss scale: pass scaler=cuaccum.LossScaler()")
-        if self.follower.members.have_moved():
+        if self.follower.waits or self.follower.members.have_moved():
             with self._calling("read the scale", collective=False):
                 pass
         with self.follower.core.shard.running():
@@ -316,25 +309,33 @@ class Optimizer(torch.optim.Optimizer):
         """A copy of the parameter's whole fp32 value, on its device. Collective."""
         with self._calling("master") as core, core.shard.running():
             # Into torch's pool, which orders the reuse of memory across its own streams.
-            return as_tensor(core.master(self._parameter(parameter))).clone()
+            part = as_tensor(core.master(self._parameter(parameter))).clone()
+            return torch_private.spread_like(parameter, part)
 
     def set_master(self, parameter: Tensor, value: Any) -> None:
         """Set the parameter's fp32 value, and its weight to that rounded. Call it on every rank."""
         with self._calling("set_master", collective=False) as core:
-            core.set_master(self._parameter(parameter), value)
+            core.set_master(self._parameter(parameter), shards.part_like(parameter, value))
 
     @torch_private.not_compiled  # type: ignore[untyped-decorator]
     def state_dict(self) -> dict[str, Any]:
-        """As in torch, whose optimizers load it. The tensors are fp32 CPU copies. Collective."""
+        """As in torch, whose optimizers load it. The tensors are fp32 CPU copies, but with
+        DTensors they are views. Collective.
+        """
         before, after = torch_private.state_dict_hooks(self)
         for hook in before.values():
             hook(self)
-        with self._calling("state_dict") as core:
-            self.follower.pass_options(self.param_groups)
-            packed = state.dump(core.shard, self.param_groups, self.follower.live.entries)
+        packed = self._dump()
         for hook in after.values():
             packed = hook(self, packed) or packed
         return packed
+
+    def _dump(self) -> dict[str, Any]:
+        if self.follower.waits:
+            return {"state": {}, "param_groups": state.pack_groups(self.param_groups)}
+        with self._calling("state_dict") as core:
+            self.follower.pass_options(self.param_groups)
+            return state.dump(core.shard, self.param_groups, self.follower.live.entries)
 
     @torch_private.not_compiled  # type: ignore[untyped-decorator]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -355,6 +356,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def _load(self, given: Mapping[str, Any]) -> None:
         follower, groups = self.follower, self.param_groups
+        if follower.waits and given.get("state") == {} and "cuaccum" not in given:
+            for group, old in zip(groups, state.saved_groups(given, groups), strict=True):
+                group.update(state.options_of(old))
+            return
         wanted = [group for group in given.get("param_groups") or () if isinstance(group, dict)]
         with self._calling("load_state_dict", mends=True, wanted=wanted) as core:
             with core.shard.topology.together():
@@ -382,6 +387,11 @@ class Optimizer(torch.optim.Optimizer):
     def lend(self, loading: bool) -> Iterator[State]:
         """For `cuaccum.save` and `cuaccum.load`."""
         with self._calling("load" if loading else "save", mends=loading) as core:
+            if self.follower.members.are_spread:
+                raise TypeError(
+                    "a cuaccum checkpoint cannot hold DTensors: save and load those with "
+                    "torch.distributed.checkpoint, through its get_state_dict and set_state_dict"
+                )
             pairs = list(zip(self.param_groups, core.param_groups, strict=True))
             for group, core_group in pairs:
                 own = {key: value for key, value in group.items() if key not in state.MEMBERS}
@@ -400,15 +410,13 @@ class Optimizer(torch.optim.Optimizer):
                 self.follower.members.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        if self.follower.core.shard.topology.has_ranks:
+        self._wake()
+        if self.follower.core.shard.topology.has_ranks or self.follower.members.are_spread:
             raise TypeError("an optimizer with ranks cannot be copied or pickled: use state_dict()")
-        with self._calling("state_dict") as core:
-            self.follower.pass_options(self.param_groups)
-            packed = state.dump(core.shard, self.param_groups, self.follower.live.entries)
         common = self.follower.common | {"scaler": self.scaler and True}
         common = {key: value for key, value in common.items() if "comm" not in key}
         own = {"defaults": self.defaults, "param_groups": self.param_groups}
-        return own | {"common": common, "packed": packed}
+        return own | {"common": common, "packed": self._dump()}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         if "packed" not in pickled:  # torch's way for a wrapper to hand over state and groups

@@ -13,7 +13,7 @@ from cuaccum import torch_private
 from cuaccum.arguments import refuse_overlaps
 from cuaccum.backend import Backend
 from cuaccum.grads.parameter import locked, writing
-from cuaccum.torch import grads, parallel
+from cuaccum.torch import fsdp, grads
 
 NOWHERE, IN_PLACE, RETURNED = range(3)  # where a parameter's gradient goes in a backward pass
 PLAIN = (Tensor, nn.Parameter)
@@ -36,8 +36,6 @@ def may_fuse(x: Tensor, weight: Any, bias: Any) -> bool:
     real = type(weight) is nn.Parameter and (bias is None or type(bias) is nn.Parameter)
     if not real or not weight.requires_grad:
         return False
-    if (ddp := torch_private.active_ddp()) is not None:
-        parallel.note_ddp(ddp, weight)
     if not torch.is_grad_enabled() or torch_private.in_torch_func():
         return False
     if torch_private.dual_level() >= 0 or torch_private.in_jit_trace():
@@ -47,8 +45,8 @@ def may_fuse(x: Tensor, weight: Any, bias: Any) -> bool:
             if parameter is not None and parameter.grad_dtype is torch.float32:
                 parameter.grad_dtype = parameter.dtype
         return False
-    if weight.grad_dtype is not torch.float32:  # a copy of the model has lost the setting
-        grads.sum_in_fp32(weight)
+    if weight.grad_dtype is not torch.float32:  # it is a copy, or FSDP has just made it
+        fsdp.sum_in_fp32(weight)
     if bias is not None and bias.grad_dtype is not torch.float32:
         grads.sum_in_fp32(bias)
     return type(x) in PLAIN and x.layout is torch.strided and not x.is_nested

@@ -1,13 +1,15 @@
-"""Gradients that stay readable, but that the next backward pass drops before it adds."""
+"""Hooks for the start of a backward pass: above all, to drop gradients that were left readable."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
+from weakref import WeakMethod
 
 import torch
 from torch import Tensor
 
 from cuaccum import torch_private
+from cuaccum.torch_private import local
 
 KEY = "cuaccum"  # of our entry among a tensor's hooks
 
@@ -16,6 +18,35 @@ class Cause(Enum):
     STEPPED = 1  # a further step does not use them either
     LOADED = 2
     INSPECTED = 3  # by a GradScaler, which may skip the step: they go if they are not finite
+
+
+def _hook(tensor: Tensor, hook: object) -> None:
+    if (hooks := torch_private.tensor_hooks(tensor)) is not None:
+        hooks[KEY] = hook
+    elif tensor.requires_grad:
+        torch_private.set_tensor_hooks(tensor, {KEY: hook})
+
+
+class Alarm:
+    """Calls a method once, when a backward pass first reaches any of the tensors."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, method: Callable[[], None], tensors: Sequence[Tensor]) -> None:
+        self._method = WeakMethod(method)
+        for tensor in tensors:
+            _hook(tensor, self)
+        self._hooks = [hooks for hooks in map(torch_private.tensor_hooks, tensors) if hooks]
+
+    def cancel(self) -> None:
+        for hooks in self._hooks:
+            if hooks.get(KEY) is self:
+                del hooks[KEY]
+
+    def __call__(self, _: object = None) -> None:
+        self.cancel()
+        if method := self._method():
+            method()
 
 
 class Spent:
@@ -30,16 +61,13 @@ class Spent:
         self._observers, self._lock, self.cause = observers, lock, cause
         # A reference to a home would make it look kept.
         self._marks = [
-            (o, None if grad is o.home else grad, torch_private.version(grad), _address(grad))
+            (o, None if grad is o.home else grad, _version(grad), _address(grad))
             for o in observers
             if (grad := o.tensor.grad) is not None
         ]
         for observer in observers:
-            observer.spent, tensor = self, observer.tensor
-            if (hooks := torch_private.tensor_hooks(tensor)) is not None:
-                hooks[KEY] = self
-            elif tensor.requires_grad:
-                torch_private.set_tensor_hooks(tensor, {KEY: self})
+            observer.spent = self
+            _hook(observer.tensor, self)
 
     @property
     def count(self) -> int:
@@ -52,9 +80,9 @@ class Spent:
             for o, stray, version, address in self._marks
             if (grad := o.tensor.grad) is (o.home if stray is None else stray)
             and grad is not None
-            and torch_private.version(grad) == version
+            and _version(grad) == version
             # `Module.to` gives both new memory.
-            and (_address(grad) == address or o.tensor.data_ptr() != o.address)
+            and (_address(grad) == address or local(o.tensor).data_ptr() != o.address)
         ]
 
     def __call__(self, _: object = None) -> None:
@@ -81,5 +109,9 @@ class Spent:
         self._observers = ()
 
 
+def _version(grad: Tensor) -> int:
+    return torch_private.version(grad) + torch_private.version(local(grad))
+
+
 def _address(grad: Tensor) -> int:
-    return grad.data_ptr() if grad.layout is torch.strided else 0
+    return local(grad).data_ptr() if grad.layout is torch.strided else 0

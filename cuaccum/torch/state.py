@@ -10,7 +10,9 @@ from torch import Tensor
 from cuaccum.optim import saved as core_state
 from cuaccum.optim.saved import item
 from cuaccum.optim.state import MASTER, State
-from cuaccum.torch.live import OUR_KEYS, TORCH_NAMES, count_of
+from cuaccum.torch import shards
+from cuaccum.torch.live import OUR_KEYS, TORCH_NAMES, count_of, field_views
+from cuaccum.torch_private import local
 
 Group = dict[str, Any]
 
@@ -29,26 +31,38 @@ def plain(value: Any) -> Any:
 
 
 def dump(shard: State, groups: Sequence[Group], entries: Mapping[Any, Any]) -> dict[str, Any]:
-    """`entries` is `opt.state`, for the keys that wrappers have added."""
-    found, state, packed, first = core_state.state_dict(shard), {}, [], 0
+    """`entries` is `opt.state`, for the keys that wrappers have added.
+
+    With DTensors, the state is given as views: a copy would have to be on the device too.
+    """
+    shard.refuse_inside_window("take a state_dict")
+    spread, state = shard.topology.mesh is not None, {}
+    found = core_state.describe(shard) if spread else core_state.state_dict(shard)
     tensors = [tensor for group in groups for tensor in group["params"]]
     for i, (tensor, entry) in enumerate(zip(tensors, found["parameters"].values(), strict=True)):
         ours = {}
         if entry["has_state"]:
             ours["step"] = torch.tensor(float(entry["step_count"]), dtype=torch.float32)
-            ours |= {TORCH_NAMES[f]: torch.from_numpy(entry[f]) for f in shard.fields(i)}
+            copies = ((TORCH_NAMES[f], torch.from_numpy(entry[f])) for f in shard.fields(i))
+            ours.update(field_views(shard, i, tensor) if spread else copies)
         foreign = {k: v for k, v in entries.get(tensor, {}).items() if k not in OUR_KEYS}
         if ours or foreign:
             state[i] = ours | foreign
     state |= {key: value for key, value in entries.items() if not isinstance(key, Tensor)}
-    for group in groups:
-        packed.append({**group, "params": list(range(first, first + len(group["params"])))})
-        packed[-1].pop(_SCALER, None)
-        first += len(group["params"])
+    packed = pack_groups(groups)
     if found["scaler"]:
         packed[0][_SCALER] = found["scaler"]
     common = {key: found[key] for key in ("version", "rule", "step_count")}
     return {"state": state, "param_groups": packed, "cuaccum": common}
+
+
+def pack_groups(groups: Sequence[Group]) -> list[Group]:
+    packed, first = [], 0
+    for group in groups:
+        packed.append({**group, "params": list(range(first, first + len(group["params"])))})
+        packed[-1].pop(_SCALER, None)
+        first += len(group["params"])
+    return packed
 
 
 def saved_groups(given: Mapping[str, Any], groups: Sequence[Group]) -> list[Group]:
@@ -110,7 +124,7 @@ def convert(
         parameters[key] = {**entry, "group": shard.groups.of_tensor[i]}
         if parameters[key].get("has_state") and "max_moment2" in shard.rule.states:
             parameters[key].setdefault(
-                "max_moment2", torch.zeros(tensor.shape, dtype=torch.float32)
+                "max_moment2", torch.zeros(local(tensor).shape, dtype=torch.float32)
             )
     counts = [entry.get("step_count", 0) for entry in parameters.values()]
     scalers = (group[_SCALER] for group in saved if _SCALER in group)
@@ -133,11 +147,11 @@ def _core_entry(
     shard: State, i: int, tensor: Tensor, entry: Mapping[str, Any], label: str
 ) -> dict[str, Any]:
     values = {field: entry.get(TORCH_NAMES[field]) for field in shard.fields(i)}
-    values = {field: _widened(value) for field, value in values.items() if value is not None}
+    values = {f: _widened(shards.part_like(tensor, v)) for f, v in values.items() if v is not None}
     if not values.keys() - {MASTER} and any(entry.get(name) is not None for name in _STATES):
         raise ValueError(f"{label} has none of the states of {shard.rule.name}")
     if values and MASTER in shard.fields(i):
-        values.setdefault(MASTER, tensor.detach().float())
+        values.setdefault(MASTER, local(tensor).detach().float())
     weight = shard.weight(i)
     return {
         "shape": weight.shape,

@@ -1,32 +1,15 @@
 """Real processes on loopback. Starting them is the cost, so each launch runs many tests."""
 
-import re
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
-from tests.ranks.worlds import TRANSPORT, launch, mpiexec, torchrun
+from tests.ranks.worlds import launch, mpiexec, pass_on_every_rank, torchrun
 
 HERE = Path(__file__).parent
 ANY_SIZE = ["collectives", "step", "agreement", "calls", "weights", "checkpoints", "costs"]
-
-
-def pass_on_every_rank(command, size, transport, files, tmp_path):
-    # Without -x and an abort, a rank that fails would go on to the next test, out of step.
-    options = ["-x", "-q", "-p", "no:cacheprovider", "-k", "not staged", "-m", "not cuda"]
-    status, output = launch(
-        *command,
-        "-m",
-        "pytest",
-        *options,
-        *files,
-        **{TRANSPORT: transport, "PYTEST_DEBUG_TEMPROOT": str(tmp_path)},
-    )
-    assert status == 0, output
-    assert len(re.findall(r"\d+ passed", output)) == size, output
-    assert "skipped" not in output
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])

@@ -170,7 +170,7 @@ def test_the_adapters_own_refusals_reach_every_rank(ranks):
             opt.master(torch.ones(1) if comm.rank else model[0].weight)
         if comm.rank:
             opt.param_groups[0]["params"].pop()
-        with pytest.raises(RuntimeError, match="the parameters in param_groups were changed"):
+        with pytest.raises(RuntimeError, match="or regrouped"):
             opt.step()
 
     ranks.run(rank)

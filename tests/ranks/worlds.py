@@ -5,6 +5,7 @@ A world has a `size` and a `device`, and `run(function)` gives `function(comm)` 
 
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -103,3 +104,19 @@ def launch(*command, cwd=ROOT, **variables):
             process.send_signal(signal.SIGTERM)
             raise AssertionError(f"the ranks hang:\n{process.communicate()[0]}") from None
     return process.returncode, output
+
+
+def pass_on_every_rank(command, size, transport, files, tmp_path, chosen="not staged"):
+    # Without -x and an abort, a rank that fails would go on to the next test, out of step.
+    options = ["-x", "-q", "-p", "no:cacheprovider", "-k", chosen, "-m", "not cuda"]
+    status, output = launch(
+        *command,
+        "-m",
+        "pytest",
+        *options,
+        *files,
+        **{TRANSPORT: transport, "PYTEST_DEBUG_TEMPROOT": str(tmp_path)},
+    )
+    assert status == 0, output
+    assert len(re.findall(r"\d+ passed", output)) == size, output
+    assert "skipped" not in output

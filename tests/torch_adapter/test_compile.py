@@ -97,11 +97,21 @@ def test_equal_blocks_share_one_graph(checkpointed, products):
     assert_same_grads(*models)
 
 
+def test_a_16_bit_weight_that_is_tied_across_graphs():
+    ours, eager = (fused(Tied().to(BF16)) for _ in range(2))
+    parts = [
+        torch.compile(lambda x, f=f: f(x), backend="aot_eager") for f in (ours.table, ours.head)
+    ]
+    for table, head in parts, (eager.table, eager.head):
+        for _ in range(2):
+            head(table(torch.tensor([1, 5, 5]))).float().square().sum().backward()
+    assert torch.equal(ours.head.weight.grad, eager.head.weight.grad)
+
+
 def test_lengths_may_vary(products):
     ours, theirs = twins(mlp())
     counter = CompileCounterWithBackend("aot_eager")
-    ours.compile(backend=counter, fullgraph=True, dynamic=True)
-    for model in ours, theirs:
+    for model in torch.compile(ours, backend=counter, fullgraph=True, dynamic=True), theirs:
         for rows in 3, 7, 20:
             model(batch(rows, shape=(rows, 6))).square().sum().backward()
     assert (counter.frame_count, len(products)) == (1, 6)

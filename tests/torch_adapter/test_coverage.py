@@ -90,13 +90,13 @@ def test_the_report():
     model[4].weight = model[0].weight
     model[4].bias.requires_grad_(False)
     assert str(cat.coverage(fused(model))).splitlines() == [
-        "fused                 1,000   93.8%",
-        "not fused: 2.weight      20    1.9%",
-        "not fused: 2.bias        20    1.9%",
-        "not fused: 3.weight      10    0.9%",
-        "not fused: 3.bias        10    0.9%",
-        "not fused: 1.weight       3    0.3%",
-        "not fused: 1 more         3    0.3%",
+        "fused                1,000   93.8%",
+        "not fused: 2.weight     20    1.9%",
+        "not fused: 2.bias       20    1.9%",
+        "not fused: 3.weight     10    0.9%",
+        "not fused: 3.bias       10    0.9%",
+        "not fused: 1.weight      3    0.3%",
+        "not fused: 1 more        3    0.3%",
     ]
     assert cat.coverage(model.double()).share == cat.coverage(nn.ReLU()).share == 0
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, not list"):

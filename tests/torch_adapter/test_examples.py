@@ -5,28 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmarks import host, torch_step
 
 from . import on_simulator
-
-WORDS = [
-    "a",
-    "sum",
-    "of",
-    "many",
-    "small",
-    "gradients",
-    "needs",
-    "more",
-    "bits",
-    "than",
-    "each",
-    "one",
-    "has",
-]
+from .tiny_gpt2 import write_model_and_text
 
 
 @pytest.fixture
@@ -37,17 +20,7 @@ def example(monkeypatch):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A random GPT-2, a tokenizer of whole words, and a text that is easy to learn."""
-    folder = tmp_path_factory.mktemp("gpt2")
-    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, unk_token="a"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    torch.manual_seed(0)
-    sizes = {"n_positions": 128, "n_embd": 32, "n_layer": 1, "n_head": 2}
-    config = transformers.GPT2Config(vocab_size=len(WORDS), **sizes, bos_token_id=0, eos_token_id=0)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-    (folder / "text").write_text(" ".join(WORDS * 40))
-    return folder
+    return write_model_and_text(tmp_path_factory.mktemp("gpt2"))
 
 
 def test_fine_tuning_lowers_the_held_out_loss(example, folder, capsys):
@@ -56,7 +29,7 @@ def test_fine_tuning_lowers_the_held_out_loss(example, folder, capsys):
     assert after < before / 2
     shown = capsys.readouterr().out
     assert "in torch.bfloat16" in shown
-    assert "5 layers fused" in shown
+    assert "7 layers fused" in shown
     assert f"step  20  held-out loss {after:.3f}" in shown
 
 

@@ -64,7 +64,7 @@ def all_of(tensors):
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_models_with_a_tied_head(build, layers, checkpointed, products):
     ours, theirs = build(), build()
-    assert len(cat.fuse_linears(ours)) == layers
+    assert len(cat.fuse_linears(ours)) == layers + 2  # and the embeddings
     assert ours.get_output_embeddings().weight is ours.get_input_embeddings().weight
     if checkpointed:
         ours.gradient_checkpointing_enable()
