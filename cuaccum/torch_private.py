@@ -127,6 +127,21 @@ ddp_parameters: Callable[[object], list[Tensor]] = attrgetter("_module_parameter
 ddp_has_hook: Callable[[object], object] = attrgetter("_comm_hooks")
 
 
+def around_ddp_forward(before: Callable[[Any], None], after: Callable[[Any], None]) -> None:
+    """For every wrapper. A global module hook would slow all modules, and be traced by dynamo."""
+
+    def following(ours: Callable[[Any], None], theirs: Callable[..., Any]) -> Any:
+        def both(ddp: Any, *args: Any, **named: Any) -> Any:
+            ours(ddp)
+            return theirs(ddp, *args, **named)
+
+        return not_compiled(both)
+
+    kind: Any = torch.nn.parallel.DistributedDataParallel
+    kind._pre_forward = following(before, kind._pre_forward)
+    kind._post_forward = following(after, kind._post_forward)
+
+
 def ddp_sums_in_fp32(ddp: Any, rebuild: bool) -> None:
     """Until its buckets are built again, which is collective, DDP fills 16-bit copies of them."""
     reducer = ddp.reducer

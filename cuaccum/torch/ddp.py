@@ -1,10 +1,9 @@
 """Has DistributedDataParallel reduce the fp32 gradients of 16-bit weights.
 
-A wrapper may be built before our optimizer or after, and by a library, so each is noticed as it is
-built, and looked at when it starts a training pass.
+A wrapper may be built before our optimizer or after, and by a library, so each is looked at when it
+runs a training pass.
 """
 
-import gc
 from collections.abc import Sequence
 from itertools import count
 from typing import Any
@@ -13,8 +12,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, distributed, nn
 from torch.futures import Future
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 
 from cuaccum import torch_private
 from cuaccum.torch import grads
@@ -52,40 +49,35 @@ def averaged(tensors: Sequence[Tensor], ranks: int, since: int) -> list[bool]:
     return [any(id(tensor) in wrapper.ids for wrapper in wrappers) for tensor in tensors]
 
 
-@torch_private.not_compiled  # type: ignore[untyped-decorator]
-def before_forward(ddp: Any, _: object) -> None:
-    """A pickled wrapper names this function, and the next."""
-    if not torch.is_grad_enabled():
-        return
-    wrapper = _wrappers.get(ddp)
-    if wrapper is None or wrapper.reducer != id(ddp.reducer):
-        wrapper = _wrappers[ddp] = Wrapper(ddp)
-    _widen(ddp, wrapper, rebuilds=not ddp.find_unused_parameters or ddp.static_graph)
-    for parameter in wrapper.parameters if ddp.gradient_as_bucket_view else ():
-        grads.drop_spent(parameter)  # which DDP may now move, and so make look assigned
-    wrapper.reducing_pass = now() if ddp.require_backward_grad_sync else 0
+def _before_forward(ddp: Any) -> None:
+    if ddp.gradient_as_bucket_view and torch.is_grad_enabled() and ddp in _wrappers:
+        for parameter in _wrappers[ddp].parameters:
+            grads.drop_spent(parameter)  # which DDP may now move, and so make look assigned
 
 
-@torch_private.not_compiled  # type: ignore[untyped-decorator]
-def after_forward(ddp: Any, *_: object) -> None:
-    """With no optimizer of ours, it may take a fused layer's first pass to ask for fp32."""
-    if wrapper := _wrappers.get(ddp):
-        _widen(ddp, wrapper, rebuilds=False)
+def _after_forward(ddp: Any) -> None:
+    """By now, each fused layer has asked for its fp32 gradient."""
+    if torch.is_grad_enabled():
+        wrapper = _wrappers.get(ddp)
+        if wrapper is None or wrapper.reducer != id(ddp.reducer):
+            wrapper = _wrappers[ddp] = Wrapper(ddp)
+        _widen(ddp, wrapper)
+        wrapper.reducing_pass = now() if ddp.require_backward_grad_sync else 0
 
 
-def _widen(ddp: Any, wrapper: Wrapper, rebuilds: bool) -> None:
-    """`rebuilds` is whether DDP's buckets can now be built again."""
+def _widen(ddp: Any, wrapper: Wrapper) -> None:
     if not any(p.grad_dtype is torch.float32 for p in wrapper.narrow):
         return
     parameters = wrapper.parameters
+    rebuilds = not ddp.find_unused_parameters or ddp.static_graph  # else DDP keeps its buckets
     if any(isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse for m in ddp.modules()):
         _refuse("sparse gradients", "make the embeddings dense")
     if not all(p.dtype in grads.DTYPES for p in parameters):
         _refuse("float64 or complex parameters", "cast those to float32")
     if not rebuilds and (ddp.gradient_as_bucket_view or torch_private.ddp_has_hook(ddp)):
         _refuse(
-            "gradient_as_bucket_view or a communication hook",
-            "leave those or find_unused_parameters off, and build the optimizer before any pass",
+            "find_unused_parameters and also gradient_as_bucket_view or a communication hook",
+            "turn one of them off",
         )
     for parameter in parameters:
         grads.sum_in_fp32(parameter)
@@ -115,16 +107,4 @@ def _average(group: Any, bucket: distributed.GradBucket) -> Future[Tensor]:  # t
     return work.get_future().then(lambda done: done.value()[0])
 
 
-def _notice(parent: nn.Module, name: str = "module", _: object = None) -> None:
-    if name == "module" and isinstance(parent, DistributedDataParallel):
-        parent.register_forward_pre_hook(before_forward)
-        parent.register_forward_hook(after_forward)
-
-
-register_module_module_registration_hook(_notice)
-if (
-    distributed.is_available() and distributed.is_initialized()
-):  # some may be older than this import
-    for each in gc.get_objects():
-        if issubclass(type(each), DistributedDataParallel):
-            _notice(each)
+torch_private.around_ddp_forward(_before_forward, _after_forward)

@@ -152,7 +152,7 @@ def test_comm_alone_refuses_a_clipped_gradient_of_one_rank(fuse, clippers):
     ("model", "options", "message"),
     [
         ({"sparse": True}, {}, "sparse gradients: make the embeddings dense"),
-        ({}, {"find_unused_parameters": True, "gradient_as_bucket_view": True}, "leave those or"),
+        ({}, {"find_unused_parameters": True, "gradient_as_bucket_view": True}, "turn one of them"),
     ],
 )
 def test_what_cannot_be_reduced_in_fp32_is_refused(model, options, message):

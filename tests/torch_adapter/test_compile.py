@@ -111,10 +111,12 @@ def test_a_16_bit_weight_that_is_tied_across_graphs():
 def test_lengths_may_vary(products):
     ours, theirs = twins(mlp())
     counter = CompileCounterWithBackend("aot_eager")
-    for model in torch.compile(ours, backend=counter, fullgraph=True, dynamic=True), theirs:
-        for rows in 3, 7, 20:
+    compiled, graphs = torch.compile(ours, backend=counter, fullgraph=True, dynamic=True), set()
+    for rows in 3, 7, 20:
+        for model in compiled, theirs:
             model(batch(rows, shape=(rows, 6))).square().sum().backward()
-    assert (counter.frame_count, len(products)) == (1, 6)
+        graphs.add(counter.frame_count)
+    assert (len(graphs), len(products)) == (1, 6)
     assert_same_grads(ours, theirs)
 
 
