@@ -40,3 +40,10 @@ for run in {runs}:
     found = re.findall(r"loss (\S+) untrained, and (\S+) after", output)
     (untrained, whole), (_, half), (_, resumed) = (map(float, pair) for pair in found)
     assert resumed == whole < half < untrained
+
+
+def test_the_benchmark_checks_its_sides_and_prints_each_ranks_memory():
+    sizes = "--width=64", "--layers=1", "--rounds=1"
+    status, output = launch(*torchrun(2), "-m", "benchmarks.fsdp", *sizes)
+    assert status == 0, output
+    assert re.search(r"step, ms.*\n.*backward, ms.*\n.*rank 0, MB.*\n.*rank 1, MB", output)
