@@ -36,6 +36,7 @@ load_hooks: Callable[[object], Iterable[Mapping[int, Callable[..., Any]]]] = att
     "_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"
 )
 own_parameters: Callable[[object], Mapping[str, Any]] = attrgetter("_parameters")
+insides: Callable[[Tensor], int] = attrgetter("_cdata")  # which `swap_tensors` exchanges
 base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 UNSCALES_BY_ITSELF = "_step_supports_amp_scaling"  # what GradScaler asks of an optimizer
 
@@ -43,6 +44,13 @@ UNSCALES_BY_ITSELF = "_step_supports_amp_scaling"  # what GradScaler asks of an 
 def set_tensor_hooks(tensor: Any, hooks: Mapping[object, Any]) -> None:
     """Later changes to the tensor's dict of hooks take effect. An OrderedDict is kept as it is."""
     tensor._backward_hooks = hooks if isinstance(hooks, OrderedDict) else OrderedDict(hooks)
+
+
+def reattach_hooks(tensor: Any) -> None:
+    """`swap_tensors` leaves them with the tensor, but unknown to autograd."""
+    for name in "_backward_hooks", "_post_accumulate_grad_hooks":
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)
 
 
 def allocate(size: int, device: int) -> Tensor:

@@ -155,6 +155,7 @@ class Follower:
         if not same or rule not in (self._rule, self.core.rule.name) or self.members.have_moved():
             with SignalsHeld(firm=True):
                 self._rebuild(groups, defaults, rule)
+        self.members.follow_swaps()
         self.members.thaw()
 
     def _rebuild(self, groups: Sequence[Group], defaults: Group, rule: str) -> None:

@@ -295,8 +295,7 @@ def adopt(parameter: Parameter, watched: bool) -> Grad:
     observer.watched = watched
     observer.note_written()
     observer.hook(parameter.sums.window)
-    if (hooks := torch_private.tensor_hooks(observer.tensor)) is not None:
-        torch_private.set_tensor_hooks(observer.tensor, hooks)  # `swap_tensors` cuts them off
+    torch_private.reattach_hooks(observer.tensor)
     return observer
 
 

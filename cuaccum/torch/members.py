@@ -26,6 +26,7 @@ class Members:
         self.tensors: list[Tensor] = []
         self._observers: list[grads.Grad] = []
         self._addresses: list[int] = []
+        self._insides: list[int] = []
         self._strides: list[tuple[int, ...]] = []
         self._frozen: list[tuple[Parameter, Tensor]] = []
 
@@ -36,6 +37,7 @@ class Members:
             self._observers.append(observer)
             self.tensors.append(observer.tensor)
             self._addresses.append(observer.address)
+            self._insides.append(torch_private.insides(observer.tensor))
             self._strides.append(observer.part.stride())
             if not observer.tensor.requires_grad:
                 self._frozen.append((parameter, observer.tensor))
@@ -47,6 +49,14 @@ class Members:
             list(map(Tensor.data_ptr, parts)) != self._addresses
             or list(map(Tensor.stride, parts)) != self._strides
         )
+
+    def follow_swaps(self) -> None:
+        """A load may give a tensor new insides on the same memory, with none of our settings."""
+        if (insides := list(map(torch_private.insides, self.tensors))) != self._insides:
+            for tensor in self.tensors:
+                grads.sum_in_fp32(tensor)
+                torch_private.reattach_hooks(tensor)
+            self._insides = insides
 
     def thaw(self) -> None:
         """Follow `requires_grad_(True)`. As in torch, a `.grad` set by hand counts too."""

@@ -160,7 +160,7 @@ def test_plain_values_of_a_group_are_kept(carry):
     assert group["tags"] is not plain["tags"]
 
 
-@pytest.mark.parametrize(("name", "value"), [("lr", -1e-9), ("lr", 1e39), ("momentum", 1.0)])
+@pytest.mark.parametrize(("name", "value"), [("lr", -1e-9), ("lr", 1e39), ("momentum", -0.5)])
 def test_option_out_of_range_is_saved_and_loaded_but_not_stepped_with(carry, name, value):
     source, target = model(2), model(2)
     source.param_groups[0][name] = value

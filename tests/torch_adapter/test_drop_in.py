@@ -235,6 +235,19 @@ def test_kept_and_exchanged_gradients_are_as_in_torch():
     assert (a.item(), b.item(), kept.item()) == (-7, -8, 2)
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_a_load_that_swaps_the_tensors(dtype, monkeypatch):
+    model = nn.Embedding(1, 1, dtype=dtype)
+    opt = cat.SGD(model.parameters(), lr=0.25)
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    for _ in range(2):
+        model.load_state_dict({"weight": torch.full((1, 1), 2.0, dtype=dtype)})
+        for _ in range(3):
+            model.weight.sum().backward()
+            opt.step()
+        assert model.weight.item() == 1.25
+
+
 def test_grad_scaler_recovers_without_zero_grad():
     model, scaler = fused(mlp()), torch.amp.GradScaler("cpu")
     opt = cat.SGD(model.parameters(), lr=0.1)
