@@ -41,19 +41,19 @@ class Problem:
                 assert np.corrcoef(move.ravel(), expected.ravel())[0, 1] > 0.9
         return stepper.step
 
-    def ours(self):
+    def ours(self, **formats):
         params = [ca.Parameter(weight.copy()) for weight in self.weights]
         checks = {"max_grad_norm": MAX_NORM} if self.clipped else {"skip_nonfinite": False}
-        optimizer = (ca.Lamb if self.layerwise else ca.AdamW)(params, **OPTIONS, **checks)
+        optimizer = (ca.Lamb if self.layerwise else ca.AdamW)(
+            params, **OPTIONS, **checks, **formats
+        )
         ca.accumulate(params, self.grads)
 
         def step():
-            optimizer.shard.sums.adopt(
-                b"\1" * len(optimizer.shard.parameters)
-            )  # the last step's gradients are still in place
+            optimizer.shard.sums.adopt([True] * len(params))  # the gradients are still in place
             assert optimizer.step().updated
 
-        return self.checked(Stepper(step, lambda i: optimizer.master(params[i])))
+        return self.checked(Stepper(step, lambda i: optimizer.master(params[i])), not formats)
 
     def theirs(self, make_peer, same_rule=True):
         return self.checked(make_peer(self.weights, self.grads), same_rule)

@@ -94,7 +94,9 @@ def main():
             a, b = (1e3 * statistics.median(s[i] for s in side.seconds[2:]) for side in sides)
             rows.append((name, f"{a:.1f}", f"{b:.1f}", f"{b / a:.2f}"))
         for rank, (a, b) in enumerate(held):
-            rows.append((f"held on rank {rank}, MB", f"{a / 1e6:.0f}", f"{b / 1e6:.0f}", f"{b / a:.2f}"))
+            rows.append(
+                (f"held on rank {rank}, MB", f"{a / 1e6:.0f}", f"{b / 1e6:.0f}", f"{b / a:.2f}")
+            )
         print(table(rows, numeric=(1, 2, 3)))
     dist.destroy_process_group()
 

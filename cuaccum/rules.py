@@ -21,10 +21,14 @@ class Rule(NamedTuple):
     probe: Probe = Probe.NOTHING
     optional: tuple[str, ...] = ()  # further options, which are off unless a group has them
     squares: bool = True  # whether a state holds squared gradients
+    master_dtype: str = "float32"  # an optimizer's rule has its formats
+    state_dtype: str = "float32"
 
     def named(self, *values: Any) -> dict[str, Any]:
         return dict(zip(self.options, values, strict=True))
 
+
+MASTER_DTYPES, STATE_DTYPES = ("float32", "int16"), ("float32", "bfloat16", "int8")
 
 _MOMENTS, _ADAM = ("moment1", "moment2"), ("lr", "betas", "eps", "weight_decay")
 _WITH_PEAK, _COUPLED = (*_MOMENTS, "max_moment2"), ("maximize", "decoupled_weight_decay")

@@ -77,6 +77,13 @@ def span_table(spans: Iterable[Span]) -> Table:
     return _number_chunks(np.array(rows, SPAN))
 
 
+# 8-bit states. The limits keep whatever is decoded a normal fp32. Up to MOST_SPIKES roots in a
+# block are clipped to SPIKE times the largest of the others, and of those in the step before.
+BLOCK = 64
+LEAST_ROOT, LARGEST_ROOT = 255 * 2.0**-31, 2.0**31
+LEAST_RATIO, LARGEST_RATIO = 127 * 2.0**-60, 2.0**30
+SPIKE, MOST_SPIKES = 16, 4
+
 SEGMENT = np.dtype(
     [
         ("grad", "u8"),
@@ -91,6 +98,8 @@ SEGMENT = np.dtype(
         ("weight_dtype", "i4"),
         ("state3", "u8"),  # last, as few rules read it
         ("share", "f8"),
+        ("scales", "u8"),
+        ("start", "i8"),
     ],
     align=True,
 )
@@ -102,9 +111,11 @@ class Segment(NamedTuple):
     tensor: int
     grad: Array
     weight: Array
-    master: Array  # the fp32 value: `weight` itself where that is fp32
-    states: Sequence[Array]  # up to three, fp32
+    master: Array  # or its remainder; `weight` itself where that is fp32
+    states: Sequence[Array]  # up to three, as stored
     share: float = 1.0  # of its squared gradient that counts, where other ranks count it too
+    scales: Array | None = None  # of 8-bit states
+    start: int = 0  # in the tensor
 
 
 def segment_table(segments: Iterable[Segment]) -> Table:
@@ -122,6 +133,8 @@ def segment_table(segments: Iterable[Segment]) -> Table:
             DTYPE_CODES[segment.weight.dtype],
             address(segment.states[2]) if len(segment.states) > 2 else 0,
             segment.share,
+            0 if segment.scales is None else address(segment.scales),
+            segment.start,
         )
         for segment in segments
         if segment.weight.size
@@ -179,6 +192,7 @@ COEFFICIENTS = np.dtype(
             "active",
         )
     ]
+    + [("seed", "u4")]  # for stochastic rounding
 )
 
 # A step's totals, all summed over ranks in one message: partial sums of the squared gradients,

@@ -116,7 +116,7 @@ def _load(folder: object, state: State) -> None:
                 raise ValueError(f"folder must be one that all ranks share, but {problem}")
         saved.agree(state, found)
         with topology.together(), _reading(path):
-            reader = reading.Reader(state, found, path, entry.files)
+            reader = reading.Reader(state, found, path, entry)
         with saved.restoring(state, found):
             arrays.mark_written(state.torch_tensors)
             try:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuaccum import arrays
-from cuaccum.optim.saved import VERSION, check_version, item
+from cuaccum.optim.saved import check_version, item
 from cuaccum.optim.state import State
 
 NAME = "cuaccum-index.json"
@@ -18,6 +18,8 @@ FORMAT = "cuaccum-checkpoint"
 DATA_NAME = re.compile(r"cuaccum-(?P<token>[0-9a-f]{16})-[0-9]+-[0-9]+-[0-9]+\.safetensors")
 BASE_BYTES, PARAMETER_BYTES = 1 << 25, 1 << 10
 DEPTH = 32
+FORMATS = ("master_dtype", "state_dtype")
+NEWEST = 2  # it has FORMATS, and so is written only where they are not the defaults
 
 
 class DataFile(NamedTuple):
@@ -42,10 +44,11 @@ def stage_entry(
         {"key": key, **entry, "axis_order": list(arrays.axis_order(state.weight(tensor)))}
         for tensor, (key, entry) in enumerate(description["parameters"].items())
     ]
+    formats = {name: value for name in FORMATS if (value := getattr(state.rule, name)) != "float32"}
     return {
         "model_rank": state.topology.stage,
         "model_size": state.topology.stages,
-        "state": {**description, "parameters": parameters},
+        "state": {**description, **formats, "parameters": parameters},
         "files": [file._asdict() for file in files],
     }
 
@@ -65,7 +68,8 @@ def size_limit(state: State) -> int:
 
 
 def encode(stages: Sequence[Mapping[str, Any]]) -> bytes:
-    content = {"format": FORMAT, "version": VERSION, "stages": stages}
+    compact = any(name in stage["state"] for stage in stages for name in FORMATS)
+    content = {"format": FORMAT, "version": NEWEST if compact else 1, "stages": stages}
     text = json.dumps({**content, "crc32": _checksum(content)}, indent=1).encode() + b"\n"
     limit = min(_size_limit(len(s["state"]["parameters"]), s["model_size"]) for s in stages)
     if len(text) > limit:
@@ -114,7 +118,7 @@ def read(folder: Path, limit: int) -> list[Stage]:
     where = str(path)
     if item(content, "format", where) != FORMAT:
         raise ValueError(f"{path} is not the index of a cuaccum checkpoint")
-    check_version(content, where)  # first, as a later version may have another checksum
+    check_version(content, where, NEWEST)  # first, as a later version may have another checksum
     if content.pop("crc32", None) != _checksum(content):
         raise ValueError(f"{path} is damaged or was edited: its checksum is wrong")
     return [_stage(entry, where) for entry in item(content, "stages", where, list)]

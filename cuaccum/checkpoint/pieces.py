@@ -4,9 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from cuaccum.arrays import BFLOAT16, FLOAT16, FLOAT32, Array
 
 DTYPE_NAMES = {FLOAT16: "F16", BFLOAT16: "BF16", FLOAT32: "F32"}  # as safetensors has them
+DTYPE_NAMES |= {np.dtype("i2"): "I16", np.dtype("i1"): "I8", np.dtype("u1"): "U8"}
 PIECE_ELEMENTS = 1 << 21  # the most that is converted or copied at a time
 
 

@@ -3,8 +3,7 @@
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -14,12 +13,13 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from cuaccum import arrays
-from cuaccum.arrays import FLOAT32, Array, Dtype
+from cuaccum.arrays import FLOAT32, Array
 from cuaccum.backend import to_device
-from cuaccum.checkpoint.index import DataFile, plain_file_size
+from cuaccum.checkpoint.index import FORMATS, DataFile, Stage, plain_file_size
 from cuaccum.checkpoint.pieces import DTYPE_NAMES, boxes, copy_overlap, same_order, steps
+from cuaccum.optim.codings import WEIGHT, Values, codings, extent, stored_dtypes, with_formats
 from cuaccum.optim.saved import Saved, item
-from cuaccum.optim.state import WEIGHT, State
+from cuaccum.optim.state import State
 
 _CHECKSUM_BYTES = 1 << 18  # stays in the cache between the read and the sum
 
@@ -39,36 +39,33 @@ def verify(folder: Path, file: DataFile) -> None:
 
 
 class Piece(NamedTuple):
-    tensor: int
-    field: str
+    """`start` and `stop` count a stored field's entries."""
+
     start: int
     stop: int
-    dtype: Dtype
-    offset: int  # in its file
-
-
-def _read(file: Any, piece: Piece, run: range) -> Array:
-    file.seek(piece.offset + (run.start - piece.start) * piece.dtype.itemsize)
-    values = np.fromfile(file, piece.dtype, len(run))
-    if len(values) < len(run):
-        raise OSError(f"{file.name} was cut short during the load")
-    return values
+    path: Path
+    offset: int  # in bytes
 
 
 class Reader:
     """Construction checks that the files' pieces fill this rank's arrays, each element once."""
 
-    def __init__(self, state: State, saved: Saved, folder: Path, files: Sequence[DataFile]) -> None:
+    def __init__(self, state: State, saved: Saved, folder: Path, stage: Stage) -> None:
         self._state, self._keys = state, saved.keys
+        self._rule = with_formats(
+            state.rule, *(stage.description.get(k, "float32") for k in FORMATS)
+        )
         self._weights = [parameter.view.array for parameter in state.parameters]
         self._tensors = {str(key): tensor for tensor, key in enumerate(self._keys)}
-        self._fields: list[tuple[str, ...]] = [(WEIGHT,)] * len(self._keys)
+        self._dtypes = [{WEIGHT: weight.dtype} for weight in self._weights]
         for tensor in saved.with_state:
-            self._fields[tensor] += state.fields(tensor)
+            self._dtypes[tensor] |= stored_dtypes(self._rule, self._weights[tensor].dtype)
         self._other_orders: dict[int, list[int]] = {}
         for tensor, entry in enumerate(saved.entries):
             self._note_order(tensor, entry)
-        self._pieces = {folder / file.name: self._scan(folder / file.name) for file in files}
+        self._pieces: defaultdict[tuple[int, str], list[Piece]] = defaultdict(list)
+        for file in stage.files:
+            self._scan(folder / file.name)
         self._check_coverage(folder)
 
     def _note_order(self, tensor: int, entry: Any) -> None:
@@ -82,78 +79,95 @@ class Reader:
     def _needed(self, tensor: int, field: str) -> range:
         """Or may be: a frozen tensor is not cut into shards until the load goes ahead."""
         everything = tensor in self._other_orders or tensor not in self._state.pieces
-        return self._state.held(tensor, WEIGHT if everything else field)
+        return extent(field, self._state.held(tensor, WEIGHT if everything else field))
 
-    def _needed_of(self, piece: Piece) -> range:
-        needed = self._needed(piece.tensor, piece.field)
-        return range(max(piece.start, needed.start), min(piece.stop, needed.stop))
-
-    def _scan(self, path: Path) -> list[Piece]:
-        """The file's pieces that this rank needs."""
+    def _scan(self, path: Path) -> None:
         try:
             with safe_open(path, "numpy") as checked, path.open("rb") as file:
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
                 names = checked.keys()
-                pieces = [self._piece(path, name, header[name], file.tell()) for name in names]
+                for name in names:
+                    self._note_piece(path, name, header[name], file.tell())
         except SafetensorError as error:
             raise ValueError(f"{path} is not a safetensors file: {error}") from None
-        return [p for p in pieces if self._needed_of(p)]
 
-    def _piece(self, path: Path, name: str, stored: Any, data_at: int) -> Piece:
+    def _note_piece(self, path: Path, name: str, stored: Any, data_at: int) -> None:
         key, field, start = ["", "", *name.rsplit(":", 2)][-3:]
         tensor = self._tensors.get(key)
-        if tensor is None or field not in self._fields[tensor] or not start.isdecimal():
+        if tensor is None or field not in self._dtypes[tensor] or not start.isdecimal():
             raise ValueError(f"{path} holds {name!r}, which its index does not describe")
-        weight, shape = self._weights[tensor], stored["shape"]
-        dtype = weight.dtype if field == WEIGHT else FLOAT32
-        flat = stored["dtype"] == DTYPE_NAMES[dtype] and len(shape) == 1
-        if not flat or int(start) + shape[0] > weight.size:
+        dtype, shape = DTYPE_NAMES[self._dtypes[tensor][field]], stored["shape"]
+        length = len(extent(field, range(self._weights[tensor].size)))
+        if stored["dtype"] != dtype or len(shape) != 1 or int(start) + shape[0] > length:
             raise ValueError(
                 f"{name!r} in {path} is {stored['dtype']} {shape}, but must be a flat "
-                f"{DTYPE_NAMES[dtype]} run within {weight.size} elements"
+                f"{dtype} run within {length} elements"
             )
-        offset = data_at + stored["data_offsets"][0]
-        return Piece(tensor, field, int(start), int(start) + shape[0], dtype, offset)
+        piece = Piece(int(start), int(start) + shape[0], path, data_at + stored["data_offsets"][0])
+        if _common(piece, self._needed(tensor, field)):
+            self._pieces[tensor, field].append(piece)
 
     def _check_coverage(self, folder: Path) -> None:
-        by_field: defaultdict[tuple[int, str], list[Piece]] = defaultdict(list)
-        for pieces in self._pieces.values():
-            for piece in pieces:
-                by_field[piece.tensor, piece.field].append(piece)
-        for tensor, fields in enumerate(self._fields):
+        for tensor, fields in enumerate(self._dtypes):
             for field in fields:
-                pieces = sorted(by_field[tensor, field], key=lambda p: (p.start, p.stop))
-                found = sum(len(self._needed_of(piece)) for piece in pieces)
-                needed = len(self._needed(tensor, field))
-                if found != needed or any(a.stop > b.start for a, b in pairwise(pieces)):
+                pieces, needed = sorted(self._pieces[tensor, field]), self._needed(tensor, field)
+                found = sum(len(_common(piece, needed)) for piece in pieces)
+                if found != len(needed) or any(a.stop > b.start for a, b in pairwise(pieces)):
                     raise ValueError(
                         f"the files in {folder} lack or repeat elements of the {field} of "
                         f"parameter {self._keys[tensor]!r}"
                     )
 
-    def fill(self) -> None:
+    def _stored(self, tensor: int, run: range, field: str) -> Array:
         """By plain reads: a mapped file that is cut short meanwhile would kill the process."""
-        for path, pieces in self._pieces.items():
-            with path.open("rb", buffering=0) if pieces else nullcontext() as file:
-                for piece in pieces:
-                    copy = self._reorder if piece.tensor in self._other_orders else self._copy
-                    copy(piece, partial(_read, file, piece))
+        run = extent(field, run)
+        values = np.empty(len(run), self._dtypes[tensor][field])
+        for piece in self._pieces[tensor, field]:
+            if part := _common(piece, run):
+                into = values[part.start - run.start : part.stop - run.start].view(np.uint8)
+                with piece.path.open("rb") as file:
+                    file.seek(piece.offset + (part.start - piece.start) * values.itemsize)
+                    if file.readinto(into.data) < len(into):
+                        raise OSError(f"{piece.path} was cut short during the load")
+        return values
 
-    def _copy(self, piece: Piece, read: Callable[[range], Array]) -> None:
-        for run in steps(self._needed_of(piece)):
-            self._state.write(piece.tensor, piece.field, run.start, read(run))
+    def _values(self, tensor: int, fields: Sequence[str], run: range) -> Values:
+        read = partial(self._stored, tensor, run)
+        found = {WEIGHT: read(WEIGHT)} if WEIGHT in fields else {}
+        for coding in codings(self._rule, self._weights[tensor].dtype):
+            if not set(coding.fields).isdisjoint(fields):
+                found |= coding.decode(read)
+        return {field: found[field] for field in fields}
 
-    def _reorder(self, piece: Piece, read: Callable[[range], Array]) -> None:
-        state, weight = self._state, self._weights[piece.tensor]
-        held = state.held(piece.tensor, piece.field)
-        memory = state.view(piece.tensor, piece.field, held)
-        bits = np.dtype(f"u{memory.itemsize}")  # so that no copy can touch the bits of a NaN
-        targets = list(
-            boxes(memory.view(bits), held.start, weight.shape, arrays.axis_order(weight))
-        )
-        order = self._other_orders[piece.tensor]
-        for run in steps(range(piece.start, piece.stop)) if targets else ():
-            values = to_device(state.backend, read(run).view(bits))
-            for source in boxes(values, run.start, weight.shape, order):
-                for target in targets:
-                    copy_overlap(target, source)
+    def fill(self) -> None:
+        state = self._state
+        for tensor, weight in enumerate(self._weights):
+            stored = codings(state.rule, weight.dtype) if len(self._dtypes[tensor]) > 1 else []
+            for fields in (WEIGHT,), *(coding.fields for coding in stored):
+                if tensor in self._other_orders:
+                    self._reorder(tensor, fields)
+                    continue
+                for run in steps(state.held(tensor, fields[0])):
+                    state.write(tensor, run.start, self._values(tensor, fields, run))
+
+    def _reorder(self, tensor: int, fields: Sequence[str]) -> None:
+        """Compact fields are encoded again, and so first collected in fp32."""
+        state, weight = self._state, self._weights[tensor]
+        held, own_order = state.held(tensor, fields[0]), arrays.axis_order(weight)
+        memory = {field: state.view(tensor, field, held) for field in fields}
+        if compact := fields[0] != WEIGHT and memory[fields[0]].dtype != FLOAT32:
+            memory = {field: np.empty(len(held), FLOAT32) for field in fields}
+        for run in steps(range(weight.size)) if held else ():
+            for field, host in self._values(tensor, fields, run).items():
+                bits = np.dtype(f"u{host.itemsize}")  # so that no copy can touch those of a NaN
+                values = host.view(bits) if compact else to_device(state.backend, host.view(bits))
+                targets = list(boxes(memory[field].view(bits), held.start, weight.shape, own_order))
+                for source in boxes(values, run.start, weight.shape, self._other_orders[tensor]):
+                    for target in targets:
+                        copy_overlap(target, source)
+        if compact:
+            state.write(tensor, held.start, memory)
+
+
+def _common(piece: Piece, run: range) -> range:
+    return range(max(piece.start, run.start), min(piece.stop, run.stop))

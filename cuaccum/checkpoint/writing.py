@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from cuaccum.arrays import Array
+from cuaccum.arrays import FLOATS, Array
 from cuaccum.checkpoint import replacing
 from cuaccum.checkpoint.disk import write_durably
 from cuaccum.checkpoint.index import DataFile
 from cuaccum.checkpoint.pieces import DTYPE_NAMES, piece_name, steps
 from cuaccum.optim import saved
-from cuaccum.optim.state import MASTER, WEIGHT, State
+from cuaccum.optim.codings import MASTER, WEIGHT, extent
+from cuaccum.optim.state import State
 
 FILE_BYTES = 1 << 25  # a few times this is the host memory that a save needs
 FILE_PIECES = 1 << 12
@@ -119,15 +120,16 @@ def _own_pieces(state: State, folder: Path, only_finite: bool) -> Iterator[tuple
         runs.append((tensor, WEIGHT, range(max(low, 0), min(high, size))))
         low, high = low - size, high - size
     if comm.rank < state.topology.shards.size:  # the first copy of the state
-        runs += [(i, f, state.held(i, f)) for i in sorted(state.pieces) for f in state.fields(i)]
+        for tensor, piece in sorted(state.pieces.items()):
+            runs += [(tensor, f, state.held(tensor, f)) for f in piece.fields if f != WEIGHT]
 
     keys = saved.keys(state)
     for tensor, field, run in runs:
         # A frozen weight may be a mask of infinities.
         exempt = field in (WEIGHT, MASTER) and not state.parameters[tensor].requires_grad
         for part in steps(run):
-            values = state.backend.download(state.read(tensor, field, part))
-            if only_finite and not exempt and not _finite(values):
+            values = state.backend.download(state.stored(tensor, field, part))
+            if only_finite and not exempt and values.dtype in FLOATS and not _finite(values):
                 cause = f"the {field} of parameter {keys[tensor]!r} is no longer finite"
                 raise replacing.refusal(folder, cause)
-            yield piece_name(keys[tensor], field, part.start), values
+            yield piece_name(keys[tensor], field, extent(field, part).start), values

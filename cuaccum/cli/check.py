@@ -44,7 +44,11 @@ def checks(device: int) -> list[Check]:
                     found.append(Check(f"{kernel}-{dtype}", cases))
     for name in "accumulate", "grad_norm", "unscale", "scatter_rows":
         found.append(Check(name, getattr(check_tensors, name)))
-    return found + [Check(r, partial(check_tensors.step, rule=r)) for r in check_tensors.RULES]
+    found += [Check(r, partial(check_tensors.step, rule=r)) for r in check_tensors.RULES]
+    for rule, dtype in ("AdamW", "bfloat16"), ("AdamW", "int8"), ("Lamb", "int8"):
+        cases = partial(check_tensors.compact_step, rule=rule, state_dtype=dtype)
+        found.append(Check(f"compact-{rule.lower()}{8 if dtype == 'int8' else 16}", cases))
+    return found
 
 
 def select(known: list[Check], names: Sequence[str]) -> list[Check]:

@@ -45,6 +45,10 @@ def indexes(values: Any) -> Any:
     return ir.Constant(ir.VectorType(ir.IntType(32), len(values)), list(values))
 
 
+def words(value: int) -> Any:
+    return WORDS([value] * LANES)
+
+
 def spread(builder: Any, scalar: Any) -> Any:
     """One fp32 in every lane."""
     first = builder.insert_element(FLOATS(ir.Undefined), scalar, ir.IntType(32)(0))
@@ -57,7 +61,7 @@ def _as_lanes(context: Any, builder: Any, value: Any, numba_type: Any) -> Any:
     return spread(builder, context.cast(builder, value, numba_type, types.float32))
 
 
-def _elementwise(emit: Callable[..., Any], result: Any = lanes_type) -> Callable[..., Any]:
+def elementwise(emit: Callable[..., Any], result: Any = lanes_type) -> Callable[..., Any]:
     """An intrinsic's definition for these argument types, with numbers repeated over the lanes."""
 
     def define(*arg_types: Any) -> Any:
@@ -71,11 +75,11 @@ def _elementwise(emit: Callable[..., Any], result: Any = lanes_type) -> Callable
 
 
 def _unary(emit: Callable[..., Any], result: Any = lanes_type) -> Jitted:
-    return intrinsic(lambda _, a: _elementwise(emit, result)(a))
+    return intrinsic(lambda _, a: elementwise(emit, result)(a))
 
 
 def _binary(emit: Callable[..., Any], result: Any = lanes_type) -> Jitted:
-    return intrinsic(lambda _, a, b: _elementwise(emit, result)(a, b))
+    return intrinsic(lambda _, a, b: elementwise(emit, result)(a, b))
 
 
 def _overload(operation: Any, instruction: str) -> None:
@@ -103,7 +107,7 @@ def _where_same(builder: Any, a: Any, b: Any, same: Any) -> Any:
     return builder.select(mask, same, b)
 
 
-_multiply_add = _elementwise(lambda b, *abc: call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, *abc))
+_multiply_add = elementwise(lambda b, *abc: call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, *abc))
 multiply_add = intrinsic(lambda _, a, b, c: _multiply_add(a, b, c))  # fused, where that is faster
 repeat = _unary(lambda builder, a: a)
 sqrt = _unary(lambda builder, a: call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, a))
@@ -113,7 +117,7 @@ maximum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">",
 minimum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", b, a), b, a))
 any_bit_differs = _binary(_differ, types.boolean)
 # (a, b, c): c where a and b have the same bits, and b elsewhere.
-where_same = intrinsic(lambda _, a, b, c: _elementwise(_where_same)(a, b, c))
+where_same = intrinsic(lambda _, a, b, c: elementwise(_where_same)(a, b, c))
 
 
 @intrinsic

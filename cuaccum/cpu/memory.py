@@ -8,7 +8,7 @@ from numba.core import cgutils
 
 from cuaccum import arrays
 from cuaccum.cpu.jit import Jitted, inlined, intrinsic, is_amd, lacks_x86_feature
-from cuaccum.cpu.lanes import FLOATS, LANES, WORDS, Lanes, call, lanes_type
+from cuaccum.cpu.lanes import FLOATS, LANES, WORDS, Lanes, call, lanes_type, words
 
 FLOAT32, FLOAT16, BFLOAT16 = (
     arrays.DTYPE_CODES[dtype] for dtype in (arrays.FLOAT32, arrays.FLOAT16, arrays.BFLOAT16)
@@ -20,10 +20,6 @@ _SHORTS = ir.VectorType(ir.IntType(16), LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 
 
-def _words(value: int) -> Any:
-    return WORDS([value] * LANES)
-
-
 def _converts_fp16(context: Any) -> bool:
     """Without F16C, LLVM would call conversion routines that Numba does not link."""
     return not lacks_x86_feature(context, "f16c")
@@ -32,53 +28,53 @@ def _converts_fp16(context: Any) -> bool:
 def _widen_fp16(context: Any, b: Any, bits: Any) -> Any:
     if _converts_fp16(context):
         return b.fpext(b.bitcast(bits, _HALVES), FLOATS)
-    words = b.zext(bits, WORDS)
-    magnitude = b.shl(b.and_(words, _words(0x7FFF)), _words(13))
+    whole = b.zext(bits, WORDS)
+    magnitude = b.shl(b.and_(whole, words(0x7FFF)), words(13))
     # One product moves the exponent's bias, and normalises subnormals.
     finite = b.bitcast(b.fmul(b.bitcast(magnitude, FLOATS), FLOATS([2.0**112] * LANES)), WORDS)
-    special = b.icmp_unsigned(">=", magnitude, _words(0x7C00 << 13))
-    unsigned = b.select(special, b.or_(magnitude, _words(0x7F800000)), finite)
-    return b.bitcast(b.or_(unsigned, b.shl(b.and_(words, _words(0x8000)), _words(16))), FLOATS)
+    special = b.icmp_unsigned(">=", magnitude, words(0x7C00 << 13))
+    unsigned = b.select(special, b.or_(magnitude, words(0x7F800000)), finite)
+    return b.bitcast(b.or_(unsigned, b.shl(b.and_(whole, words(0x8000)), words(16))), FLOATS)
 
 
-def _shift_rounding(b: Any, words: Any, places: int) -> Any:
-    """words >> places, to nearest even."""
-    odd = b.and_(b.lshr(words, _words(places)), _words(1))
-    return b.lshr(b.add(b.add(words, _words((1 << places - 1) - 1)), odd), _words(places))
+def _shift_rounding(b: Any, whole: Any, places: int) -> Any:
+    """whole >> places, to nearest even."""
+    odd = b.and_(b.lshr(whole, words(places)), words(1))
+    return b.lshr(b.add(b.add(whole, words((1 << places - 1) - 1)), odd), words(places))
 
 
 def _narrow_fp16(context: Any, b: Any, values: Any) -> Any:
     if _converts_fp16(context):
         return b.bitcast(b.fptrunc(values, _HALVES), _SHORTS)
-    words = b.bitcast(values, WORDS)
-    magnitude = b.and_(words, _words(0x7FFFFFFF))
-    result = _shift_rounding(b, b.sub(magnitude, _words(112 << 23)), 13)
+    whole = b.bitcast(values, WORDS)
+    magnitude = b.and_(whole, words(0x7FFFFFFF))
+    result = _shift_rounding(b, b.sub(magnitude, words(112 << 23)), 13)
     # At 0.5, fp32's spacing is that of fp16's subnormals, so this sum does their rounding.
     shifted = b.bitcast(b.fadd(b.bitcast(magnitude, FLOATS), FLOATS([0.5] * LANES)), WORDS)
     for comparison, limit, special in (
-        ("<", 113 << 23, b.sub(shifted, _words(126 << 23))),
-        (">=", 143 << 23, _words(0x7C00)),
-        (">", 0x7F800000, _words(0x7E00)),
+        ("<", 113 << 23, b.sub(shifted, words(126 << 23))),
+        (">=", 143 << 23, words(0x7C00)),
+        (">", 0x7F800000, words(0x7E00)),
     ):
-        result = b.select(b.icmp_unsigned(comparison, magnitude, _words(limit)), special, result)
-    return b.trunc(b.or_(result, b.and_(b.lshr(words, _words(16)), _words(0x8000))), _SHORTS)
+        result = b.select(b.icmp_unsigned(comparison, magnitude, words(limit)), special, result)
+    return b.trunc(b.or_(result, b.and_(b.lshr(whole, words(16)), words(0x8000))), _SHORTS)
 
 
 def _widen_bf16(context: Any, b: Any, bits: Any) -> Any:
-    return b.bitcast(b.shl(b.zext(bits, WORDS), _words(16)), FLOATS)
+    return b.bitcast(b.shl(b.zext(bits, WORDS), words(16)), FLOATS)
 
 
 def _narrow_bf16(context: Any, b: Any, values: Any) -> Any:
     nearest = _shift_rounding(b, b.bitcast(values, WORDS), 16)
     is_nan = b.fcmp_unordered("uno", values, values)
-    return b.trunc(b.select(is_nan, _words(0x7FC0), nearest), _SHORTS)
+    return b.trunc(b.select(is_nan, words(0x7FC0), nearest), _SHORTS)
 
 
 def _unchanged(context: Any, b: Any, values: Any) -> Any:
     return values
 
 
-def _accessors(
+def accessors(
     stored: Any, itemsize: int, widen: Any, narrow: Any, length: int = LANES
 ) -> tuple[Jitted, ...]:
     """load(address, count), store(address, count, values) and round(values) for one dtype.
@@ -117,10 +113,10 @@ def _accessors(
     )
 
 
-load_fp32, store_fp32, _ = _accessors(FLOATS, 4, _unchanged, _unchanged)
-load_pairs = _accessors(FLOATS, 2, _unchanged, _unchanged, 2 * LANES)[0]  # 16-bit, as they are
-_load_fp16, _store_fp16, _round_fp16 = _accessors(_SHORTS, 2, _widen_fp16, _narrow_fp16)
-_load_bf16, _store_bf16, _round_bf16 = _accessors(_SHORTS, 2, _widen_bf16, _narrow_bf16)
+load_fp32, store_fp32, _ = accessors(FLOATS, 4, _unchanged, _unchanged)
+load_pairs = accessors(FLOATS, 2, _unchanged, _unchanged, 2 * LANES)[0]  # 16-bit, as they are
+_load_fp16, _store_fp16, _round_fp16 = accessors(_SHORTS, 2, _widen_fp16, _narrow_fp16)
+_load_bf16, _store_bf16, _round_bf16 = accessors(_SHORTS, 2, _widen_bf16, _narrow_bf16)
 
 
 @inlined

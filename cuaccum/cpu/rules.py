@@ -6,13 +6,15 @@ times the trust ratio.
 """
 
 from collections import namedtuple
+from itertools import product
 from typing import Any
 
+import numpy as np
 from numba import extending
 
 from cuaccum.cpu.jit import OPTIONS, Jitted
 from cuaccum.cpu.lanes import Lanes, absolute, maximum, sqrt
-from cuaccum.rules import RULES
+from cuaccum.rules import MASTER_DTYPES, RULES, STATE_DTYPES, Rule
 
 
 class Equations(namedtuple("Equations", "unused", defaults=[0])):
@@ -93,6 +95,20 @@ class DecayedAdagrad(Equations):  # beta2 is the decay
         return rate * (g / (sqrt(m) + h.eps))
 
 
+def _name(rule: Rule) -> str:
+    return f"{rule.name}_{rule.master_dtype}_{rule.state_dtype}"
+
+
+def equations_of(rule: Rule) -> Equations:
+    return globals()[_name(rule)]()
+
+
+# A class for each rule in each format. Numba's cache finds them by their names in this module.
+for _rule, _master, _state in product(RULES.values(), MASTER_DTYPES, STATE_DTYPES):
+    _rule = _rule._replace(master_dtype=_master, state_dtype=_state)
+    globals()[_name(_rule)] = type(_name(_rule), (globals()[_rule.name],), {"record": _rule})
+
+
 def _from_rule_class(name: str) -> Jitted:
     """In a kernel, `f(rule, ...)` calls the rule's method `name`, or gives its record's."""
 
@@ -101,8 +117,14 @@ def _from_rule_class(name: str) -> Jitted:
 
     def choose(*args: Any) -> Any:
         equations = args[0].instance_class
-        record = RULES[equations.__name__]
-        constant = {"states": len(record.states), "probe": record.probe}.get(name)
+        record = equations.record
+        constant = {
+            "states": len(record.states),
+            "probe": record.probe,
+            "squares": record.squares,
+            "remainder": record.master_dtype == "int16",
+            "state_bytes": np.dtype(record.state_dtype).itemsize,
+        }.get(name)
         return getattr(equations, name) if constant is None else lambda rule: constant
 
     stub.__qualname__ = name
@@ -112,4 +134,7 @@ def _from_rule_class(name: str) -> Jitted:
 
 advance, descent, trust_ratio, state_count, probe_kind = map(
     _from_rule_class, ("advance", "descent", "trust_ratio", "states", "probe")
+)
+squares, has_remainders, state_bytes = map(
+    _from_rule_class, ("squares", "remainder", "state_bytes")
 )

@@ -31,7 +31,7 @@ _measure_chunks = over_chunks(_measure)
 class CpuStep:
     def __init__(self, rule: Rule, arrays: StepArrays) -> None:
         self._layerwise = bool(rule.probe)
-        self._rule = getattr(rules, rule.name)()
+        self._rule = rules.equations_of(rule)
         self._arrays = arrays
         self._segments = arrays.segments.view(SEGMENT)
         self._coefficients = arrays.coefficients.view(COEFFICIENTS)

@@ -122,6 +122,7 @@ def decide(
         h.correction2 = 1.0 / (1.0 - group[_BETA2] ** counts[1 + tensor])
         h.inflow = 1.0 if counts[1 + tensor] == 1 or group[_BETA1] == 0 else 1.0 - h.dampening
         h.grad_factor1, h.grad_factor2 = -split if h.maximize else split, factor / split
+        h.seed = np.uint32(counts[1 + tensor] * 0x9E3779B9)
 
     counts[0] += updated
     outcome = pointer_to(decision.outcome, np.float64)

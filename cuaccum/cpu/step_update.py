@@ -1,36 +1,19 @@
 """The passes of an update rule over its chunks: the twin of raw_kernels/step_update.cu."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from cuaccum.arrays import Array
-from cuaccum.cpu import rules
+from cuaccum.cpu import rules, step_memory
 from cuaccum.cpu.atomics import fetch_add, peek, replace
+from cuaccum.cpu.compact import STRIP
 from cuaccum.cpu.jit import inlined, kernel
-from cuaccum.cpu.lanes import (
-    Lanes,
-    add_squares,
-    any_bit_differs,
-    maximum,
-    no_sums,
-    repeat,
-    total,
-    where_same,
-)
-from cuaccum.cpu.memory import (
-    FLOAT32,
-    load,
-    load_fp32,
-    look_ahead,
-    rounded,
-    store,
-    store_fp32,
-    swept,
-)
+from cuaccum.cpu.lanes import add_squares, no_sums, repeat, total
+from cuaccum.cpu.memory import swept
 from cuaccum.cpu.multi_tensor import CLAIM, chunk_range, claim, over_chunks
-from cuaccum.cpu.rules import Equations, probe_kind, state_count
+from cuaccum.cpu.rules import Equations, probe_kind, state_bytes, state_count
 from cuaccum.cpu.sharing import share, this_call
 from cuaccum.rules import Probe
 from cuaccum.tables import Table
@@ -38,81 +21,35 @@ from cuaccum.tables import Table
 UPDATE_CURSOR = 16  # its place among the cursors, a cache line or two away from the probe's
 
 
-class _Addresses(NamedTuple):
-    """A segment's fields as values, which the compiler can keep in registers."""
-
-    grad: Any
-    master: Any
-    weight: Any
-    state1: Any
-    state2: Any
-    state3: Any
-    grad_dtype: int
-    weight_dtype: int
-
-
 @inlined
-def _addresses(s: Any) -> _Addresses:
-    grad, master, weight = np.int64(s.grad), np.int64(s.master), np.int64(s.weight)
-    state1, state2, state3 = np.int64(s.state1), np.int64(s.state2), np.int64(s.state3)
-    return _Addresses(grad, master, weight, state1, state2, state3, s.grad_dtype, s.weight_dtype)
+def _advanced(rule: Equations, h: Any, at: Any, i: int, n: int, g: Any, p: Any) -> Any:
+    m, v = step_memory.load_states(rule, at, i, n)
+    m, v = rules.advance(rule, h, np.float32(1), g, p, m, v)
+    return step_memory.store_states(rule, at, i, n, m, v)
 
 
-@inlined
-def _load_grad(h: Any, at: _Addresses, i: int, n: int) -> Lanes:
-    return load(at.grad, at.grad_dtype, i, n) * h.grad_factor1 * h.grad_factor2
-
-
-@inlined
-def _load_states(rule: Equations, at: _Addresses, i: int, n: int) -> tuple[Lanes, Lanes]:
-    m = load_fp32(at.state1 + 4 * i, n) if state_count(rule) > 0 else repeat(0)
-    v = load_fp32(at.state2 + 4 * i, n) if state_count(rule) > 1 else repeat(0)
-    return m, v
-
-
-@inlined
-def _store_states(rule: Equations, at: _Addresses, i: int, n: int, m: Lanes, v: Lanes) -> None:
-    if state_count(rule) > 0:
-        store_fp32(at.state1 + 4 * i, n, m)
-    if state_count(rule) > 1:
-        store_fp32(at.state2 + 4 * i, n, v)
-
-
-@inlined
-def _follow_weights(at: _Addresses, i: int, n: int) -> tuple[Lanes, Lanes]:
-    """The masters and the weights. A master that no longer rounds to its weight is set to it."""
-    p = load_fp32(at.master + 4 * i, n)
-    if at.weight_dtype == FLOAT32:
-        return p, p
-    weights, expected = load(at.weight, at.weight_dtype, i, n), rounded(p, at.weight_dtype)
-    if any_bit_differs(expected, weights):
-        p = where_same(expected, weights, p)
-        store_fp32(at.master + 4 * i, n, p)
-    return p, weights
-
-
-@inlined
-def _look_ahead(rule: Equations, at: _Addresses, i: int, last_use: bool) -> None:
-    look_ahead(at.master, FLOAT32, i, last_use)
-    if at.weight_dtype != FLOAT32:
-        look_ahead(at.weight, at.weight_dtype, i, False)  # the next forward pass reads them
-    if state_count(rule) > 0:
-        look_ahead(at.state1, FLOAT32, i, last_use)
-    if state_count(rule) > 1:
-        look_ahead(at.state2, FLOAT32, i, last_use)
+@swept
+def _advance(carry: int, i: int, n: int, args: Any) -> int:
+    """For 8-bit states, which can be rounded only once their whole block has advanced."""
+    rule, h, at = args
+    step_memory.look_ahead(rule, at, i, False)
+    p = step_memory.follow_weights(rule, at, i, n)[0]
+    _advanced(rule, h, at, i, n, step_memory.load_grad(h, at, i, n), p)
+    return carry
 
 
 @swept
 def _probe(sums: Any, i: int, n: int, args: Any) -> Any:
     rule, h, at = args
-    _look_ahead(rule, at, i, False)
-    look_ahead(at.grad, at.grad_dtype, i, True)
-    p, weights = _follow_weights(at, i, n)
-    probed = g = _load_grad(h, at, i, n)
-    if probe_kind(rule) == Probe.DESCENT:
-        m, v = _load_states(rule, at, i, n)
-        m, v = rules.advance(rule, h, np.float32(1), g, p, m, v)
-        _store_states(rule, at, i, n, m, v)
+    if state_bytes(rule) > 1:
+        step_memory.look_ahead(rule, at, i, False)
+    p, weights = step_memory.follow_weights(rule, at, i, n)
+    probed = g = step_memory.load_grad(h, at, i, n)
+    if probe_kind(rule) == Probe.DESCENT:  # of the rounded states, which the update will see
+        if state_bytes(rule) > 1:
+            m, v = _advanced(rule, h, at, i, n, g, p)
+        else:
+            m, v = step_memory.load_states(rule, at, i, n)
         probed = rules.descent(rule, h, np.float32(1), g, p, m, v)
     normed = p if h.use_master_param_norm else weights
     return add_squares(sums[0], normed), add_squares(sums[1], probed)
@@ -121,34 +58,38 @@ def _probe(sums: Any, i: int, n: int, args: Any) -> Any:
 @swept
 def _update(carry: int, i: int, n: int, args: Any) -> int:
     rule, h, at, rate = args
-    _look_ahead(rule, at, i, True)
+    step_memory.look_ahead(rule, at, i, True)
     if probe_kind(rule) == Probe.NOTHING:
-        p = _follow_weights(at, i, n)[0]
+        p = step_memory.follow_weights(rule, at, i, n)[0]
     else:
-        p = load_fp32(at.master + 4 * i, n)
-    m, v = _load_states(rule, at, i, n)
+        p = step_memory.load_masters(rule, at, i, n)
+    m, v = step_memory.load_states(rule, at, i, n)
     g = repeat(0)
     if probe_kind(rule) != Probe.DESCENT:  # else the probe has advanced the states
-        look_ahead(at.grad, at.grad_dtype, i, True)
-        g = _load_grad(h, at, i, n)
+        g = step_memory.load_grad(h, at, i, n)
         m, v = rules.advance(rule, h, rate, g, p, m, v)
-        _store_states(rule, at, i, n, m, v)
+        step_memory.store_states(rule, at, i, n, m, v)
     if state_count(rule) > 2 and h.amsgrad:
-        look_ahead(at.state3, FLOAT32, i, True)
-        v = maximum(load_fp32(at.state3 + 4 * i, n), v)
-        store_fp32(at.state3 + 4 * i, n, v)
-    p = p - rules.descent(rule, h, rate, g, p, m, v)
-    store_fp32(at.master + 4 * i, n, p)
-    if at.weight_dtype != FLOAT32:
-        store(at.weight, at.weight_dtype, i, n, p)
+        v = step_memory.raise_peak(rule, at, i, n, v)
+    step_memory.store_masters(rule, at, i, n, p - rules.descent(rule, h, rate, g, p, m, v))
     return carry
 
 
 @inlined
 def _update_chunk(rule: Equations, segment: Any, h: Any, chunk: int, ratio: float) -> None:
-    if h.active:
-        start, stop = chunk_range(segment, chunk)
-        _update(0, start, stop, (rule, h, _addresses(segment), np.float32(h.lr * ratio)))
+    if not h.active:
+        return
+    (start, stop), rate = chunk_range(segment, chunk), np.float32(h.lr * ratio)
+    stored = step_memory.addresses(segment, h)
+    if state_bytes(rule) > 1:
+        _update(0, start, stop, (rule, h, stored, rate))
+        return
+    for first in range(start, stop, STRIP):
+        last, at = min(first + STRIP, stop), step_memory.on_the_stack(stored, first)
+        step_memory.decode(rule, stored, at, first, last)
+        _update(0, first, last, (rule, h, at, rate))
+        if probe_kind(rule) != Probe.DESCENT:
+            step_memory.encode(rule, stored, at, first, last)
 
 
 @inlined
@@ -163,9 +104,17 @@ update_chunks = over_chunks(_update_alone)  # the single pass of a rule that nee
 @inlined
 def _probe_chunk(rule: Equations, segment: Any, h: Any, chunk: int, chunk_norms: Array) -> None:
     sums = no_sums(), no_sums()
-    if h.active:
-        start, stop = chunk_range(segment, chunk)
-        sums = _probe(sums, start, stop, (rule, h, _addresses(segment)))
+    (start, stop), stored = chunk_range(segment, chunk), step_memory.addresses(segment, h)
+    if h.active and state_bytes(rule) > 1:
+        sums = _probe(sums, start, stop, (rule, h, stored))
+    elif h.active:
+        for first in range(start, stop, STRIP):
+            last, at = min(first + STRIP, stop), step_memory.on_the_stack(stored, first)
+            step_memory.decode(rule, stored, at, first, last)
+            _advance(0, first, last, (rule, h, at))
+            step_memory.encode(rule, stored, at, first, last)
+            step_memory.decode(rule, stored, at, first, last)
+            sums = _probe(sums, first, last, (rule, h, at))
     chunk_norms[chunk, 0], chunk_norms[chunk, 1] = total(sums[0]), total(sums[1])
 
 

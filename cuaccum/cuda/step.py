@@ -22,7 +22,12 @@ def used_words(tensors: int) -> int:
 
 
 def rule_macros(rule: Rule) -> dict[str, object]:
-    return {"RULE": rule.name, "STATES": len(rule.states), "PROBE": int(rule.probe)}
+    macros = {"RULE": rule.name, "STATES": len(rule.states), "PROBE": int(rule.probe)}
+    return macros | {
+        "SQUARES": int(rule.squares),
+        "REMAINDER": int(rule.master_dtype == "int16"),
+        "STATE_BYTES": np.dtype(rule.state_dtype).itemsize,
+    }
 
 
 class CudaStep:

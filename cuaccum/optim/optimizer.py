@@ -16,11 +16,12 @@ from cuaccum.dist.topology import RankOptions, Topology, require_agreement
 from cuaccum.grads.exchange import Dense, Local
 from cuaccum.grads.parameter import Parameter
 from cuaccum.optim import saved
+from cuaccum.optim.codings import MASTER, with_formats
 from cuaccum.optim.groups import Group, Groups, make_groups
 from cuaccum.optim.members import Members, facts_of
 from cuaccum.optim.result import OutcomeSlots, StepResult
 from cuaccum.optim.scaler import LossScaler
-from cuaccum.optim.state import MASTER, State
+from cuaccum.optim.state import State
 from cuaccum.optim.step import Policy, Step, check_max_grad_norm, step_arrays
 from cuaccum.rules import Rule
 from cuaccum.signals import SignalsHeld
@@ -35,6 +36,8 @@ class CommonOptions(TypedDict, total=False):
     scaler: LossScaler | None
     skip_nonfinite: bool
     max_skips: int | None
+    master_dtype: str
+    state_dtype: str
     comm: Communicator | None
     shard_ranks: int | None
     average: bool
@@ -55,6 +58,8 @@ class Optimizer:
     - `skip_nonfinite=False` applies gradients unchecked, which saves a pass if nothing clips.
     - After `max_skips` skipped steps in a row, `step` raises. Those in which a loss scale could
       still fall do not count. None never stops.
+    - `master_dtype="int16"` keeps a bf16 weight's master as a 16-bit remainder. `state_dtype` may
+      be "bfloat16" or "int8", which are rounded stochastically.
     - `comm` joins data-parallel ranks, of which every `shard_ranks` (by default all) share one copy
       of the state. Gradients travel in `reduce_dtype`, through the shard groups first if
       `hierarchical`, and `average` divides their sum by `comm.size`. `clip_after_reduce=False`
@@ -74,6 +79,8 @@ class Optimizer:
         scaler: LossScaler | None = None,
         skip_nonfinite: bool = True,
         max_skips: int | None = 100,
+        master_dtype: str = "float32",
+        state_dtype: str = "float32",
         comm: Communicator | None = None,
         shard_ranks: int | None = None,
         average: bool = True,
@@ -87,7 +94,7 @@ class Optimizer:
         with calls.constructing():
             with together(comm, model_comm):
                 groups = make_groups(params, defaults, self.rule)
-                self._members = Members()
+                rule, self._members = with_formats(self.rule, master_dtype, state_dtype), Members()
                 backend = self._members.check(groups)
                 self._policy = _policy(max_grad_norm, skip_nonfinite, scaler)
                 self.max_skips = max_skips
@@ -107,6 +114,7 @@ class Optimizer:
                 "clip_after_reduce": options.clip_after_reduce,
             }
             facts = {"the rule": self.rule.name, **vars(options), **facts_of(groups, defaults)}
+            facts |= {"master_dtype": master_dtype, "state_dtype": state_dtype}
             facts["the kind of device"] = "CPU" if backend.index == arrays.CPU else "GPU"
             require_agreement(comm, facts, model_comm, stepping)
 
@@ -115,9 +123,7 @@ class Optimizer:
                 self._mailbox = backend.mailbox(2)
                 self._exchange = Dense(backend, topology) if comm.size > 1 else Local()
                 self._slots = OutcomeSlots(backend, batch=256)
-                self.shard = State(
-                    backend, self.rule, Groups(defaults, self.rule), topology, scaler, window
-                )
+                self.shard = State(backend, rule, Groups(defaults, rule), topology, scaler, window)
                 self._adopt(groups)
                 self._step, self._step_version = self._build_step(), self.shard.version
                 if scaler:
@@ -157,7 +163,7 @@ class Optimizer:
             backend, shard.segments(), groups.of_tensor, groups.table, shard.counts
         )
         parts = shard.topology, self._exchange, self._slots
-        return Step(backend, self.rule, tables, *parts, gradients)
+        return Step(backend, shard.rule, tables, *parts, gradients)
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -338,7 +344,10 @@ class Optimizer:
             if weight.dtype != FLOAT32:
                 shard.place([tensor])
                 held = shard.held(tensor, MASTER)
-                spans.append(Span(shard.view(tensor, MASTER, held), master[held.start : held.stop]))
+                if (own := shard.view(tensor, MASTER, held)).dtype == FLOAT32:
+                    spans.append(Span(own, master[held.start : held.stop]))
+                else:
+                    shard.write(tensor, 0, {MASTER: backend.download(master)})
             backend.accumulate(span_table(spans))
             arrays.mark_written([parameter.data] if parameter.view.owner == "torch" else [])
 

@@ -110,16 +110,22 @@ def load_state_dict(state: State, given: Mapping[str, Any]) -> None:
         saved = match(state, given)
         names = saved.keys
         sources = {
-            (tensor, field): _array(saved.entries[tensor], field, f"parameter {names[tensor]!r}")
+            tensor: {
+                field: _array(saved.entries[tensor], field, f"parameter {names[tensor]!r}")
+                for field in state.fields(tensor)
+            }
             for tensor in saved.with_state
-            for field in state.fields(tensor)
         }
     agree(state, saved)
     with restoring(state, saved):
-        for (tensor, field), (array, device, *_) in sources.items():
-            host = array if device == CPU else backend_for(device).download(array)
+        for tensor, fields in sources.items():
             order = arrays.axis_order(state.weight(tensor))
-            state.write(tensor, field, 0, host.transpose(order).reshape(-1))
+            state.write(tensor, 0, {name: _flat(view, order) for name, view in fields.items()})
+
+
+def _flat(view: arrays.View, order: Sequence[int]) -> Any:
+    host = view.array if view.device == CPU else backend_for(view.device).download(view.array)
+    return host.transpose(order).reshape(-1)
 
 
 def agree(state: State, saved: Saved) -> None:
@@ -175,12 +181,12 @@ def item(container: Any, name: str, where: str, kind: Any = object) -> Any:
     return value
 
 
-def check_version(container: Any, where: str) -> None:
+def check_version(container: Any, where: str, newest: int = VERSION) -> None:
     version = item(container, "version", where, int)
-    if version != VERSION:
+    if not 1 <= version <= newest:
         raise ValueError(
-            f"{where} has format version {version}, but this cuaccum reads version {VERSION}"
-            + (": it is newer, so upgrade cuaccum" if version > VERSION else "")
+            f"{where} has format version {version}, but this cuaccum reads up to version {newest}"
+            + (": it is newer, so upgrade cuaccum" if version > newest else "")
         )
 
 

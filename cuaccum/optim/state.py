@@ -8,18 +8,17 @@ import numpy as np
 
 from cuaccum import arrays
 from cuaccum.arrays import FLOAT32, Array
-from cuaccum.backend import Backend
+from cuaccum.backend import Backend, to_device
 from cuaccum.dist.topology import Topology
 from cuaccum.grads import buckets
 from cuaccum.grads.parameter import Parameter
 from cuaccum.grads.sums import Sums
+from cuaccum.optim.codings import MASTER, SCALES, WEIGHT, Values, codings, extent, stored_dtypes
 from cuaccum.optim.groups import Group, Groups
 from cuaccum.optim.scaler import LossScaler
 from cuaccum.rules import Rule
 from cuaccum.signals import SignalsHeld
 from cuaccum.tables import Segment, Span, span_table
-
-WEIGHT, MASTER = "weight", "master"
 
 
 class Piece(NamedTuple):
@@ -28,7 +27,12 @@ class Piece(NamedTuple):
     start: int
     stop: int
     grad: Array
-    fields: dict[str, Array]
+    fields: dict[str, Array]  # as stored
+
+
+def _part(stored: Array, name: str, run: range) -> Array:
+    place = extent(name, run)
+    return stored[place.start : place.stop]
 
 
 class State:
@@ -114,7 +118,7 @@ class State:
         return self.parameters[tensor].view.array
 
     def fields(self, tensor: int) -> tuple[str, ...]:
-        """The names of a placed tensor's fp32 fields. An fp32 weight is its own master."""
+        """The fields of a placed tensor, which read as fp32. An fp32 weight is its own master."""
         return (MASTER,) * (self.weight(tensor).dtype != FLOAT32) + self.rule.states
 
     def extend(self, groups: Sequence[Group]) -> None:
@@ -151,13 +155,18 @@ class State:
         shards, pieces = self.topology.shards, {}
         new = buckets.allocate(self.backend, weights, shards.rank, shards.size)
         for bucket in new:
-            names = (MASTER,) * (bucket.dtype != FLOAT32) + self.rule.states
-            memory = {name: self.backend.zeros(len(bucket.own), FLOAT32) for name in names}
+            memory = {
+                name: self.backend.zeros(len(extent(name, range(len(bucket.own)))), dtype)
+                for name, dtype in stored_dtypes(self.rule, bucket.dtype).items()
+            }
             for member in bucket.members:
                 part = bucket.own_part(member)
                 at, size = member.offset + part.start, part.stop - part.start
                 kept = max(at - bucket.own.start, 0)
-                fields = {name: array[kept : kept + size] for name, array in memory.items()}
+                fields = {
+                    name: _part(array, name, range(kept, kept + size))
+                    for name, array in memory.items()
+                }
                 fields[WEIGHT], grad = member.weights[part], bucket.whole[at : at + size]
                 pieces[member.tensor] = Piece(part.start, part.stop, grad, fields)
         self._copy_masters(list(pieces.values()))
@@ -173,30 +182,27 @@ class State:
         self.version += 1
 
     def _copy_masters(self, pieces: Sequence[Piece]) -> None:
-        if spans := [Span(f[MASTER], f[WEIGHT]) for *_, f in pieces if MASTER in f]:
+        """Those that are not remainders."""
+        copied = (f for *_, f in pieces if MASTER in f and f[MASTER].dtype == FLOAT32)
+        if spans := [Span(f[MASTER], f[WEIGHT]) for f in copied]:
             self.backend.accumulate(span_table(spans))
 
     def reset(self, tensors: Sequence[int], fields: Sequence[str] | None = None) -> None:
         """Make these fields of placed tensors fresh, or all of them."""
         pieces = [self.pieces[tensor] for tensor in tensors]
-        states = [name for name in self.rule.states if fields is None or name in fields]
-        if spans := [Span(piece.fields[name], None) for piece in pieces for name in states]:
-            self.backend.accumulate(span_table(spans))
+        for piece in pieces:
+            for name, array in piece.fields.items():
+                if name != WEIGHT and (fields is None or name in fields):
+                    array.view(np.uint8).fill(0)
         if fields is None or MASTER in fields:
             self._copy_masters(pieces)
 
     def segments(self) -> list[Segment]:
-        return [
-            Segment(
-                i,
-                grad,
-                f[WEIGHT],
-                f.get(MASTER, f[WEIGHT]),
-                [f[n] for n in self.rule.states],
-                self.topology.share(i),
-            )
-            for i, (_, _, grad, f) in sorted(self.pieces.items())
-        ]
+        segments = []
+        for i, (start, _, grad, f) in sorted(self.pieces.items()):
+            values = grad, f[WEIGHT], f.get(MASTER, f[WEIGHT]), [f[n] for n in self.rule.states]
+            segments.append(Segment(i, *values, self.topology.share(i), f.get(SCALES), start))
+        return segments
 
     def held(self, tensor: int, field: str) -> range:
         """The elements of a field that this rank has."""
@@ -205,28 +211,50 @@ class State:
         return range(*self.pieces[tensor][:2])
 
     def view(self, tensor: int, field: str, run: range) -> Array:
-        """The memory of some held elements."""
+        """The memory of some held elements of a stored field."""
         if field == WEIGHT:
             return arrays.flat(self.weight(tensor))[run.start : run.stop]
         piece = self.pieces[tensor]
-        return piece.fields[field][run.start - piece.start : run.stop - piece.start]
+        return _part(
+            piece.fields[field], field, range(run.start - piece.start, run.stop - piece.start)
+        )
 
     def read(self, tensor: int, field: str, run: range) -> Array:
-        """The values of some held elements. Masters give way to edited weights, in a copy."""
+        """The fp32 values of some held elements, from the start of a block."""
+        if self.view(tensor, field, run).dtype == FLOAT32:
+            return self.stored(tensor, field, run)
+        return to_device(self.backend, self.decoded(tensor, field, run)[field])
+
+    def decoded(self, tensor: int, field: str, run: range) -> Values:
+        """On the host: a field's values, and those of any that are stored with it."""
+        (coding,) = (c for c in codings(self.rule, self.weight(tensor).dtype) if field in c.fields)
+        return coding.decode(lambda name: self.backend.download(self.view(tensor, name, run)))
+
+    def stored(self, tensor: int, field: str, run: range) -> Array:
+        """As `view`, but fp32 masters give way to edited weights, in a copy."""
         values = self.view(tensor, field, run)
-        if field != MASTER:
+        if field != MASTER or values.dtype != FLOAT32:
             return values
         backend, weight = self.backend, self.view(tensor, WEIGHT, run)
         stale = backend.cast(values, weight.dtype).view(np.uint16) != weight.view(np.uint16)
         followed: Array = backend.xp.where(stale, backend.cast(weight, FLOAT32), values)
         return followed
 
-    def write(self, tensor: int, field: str, start: int, host: Array) -> None:
-        """Set what this rank holds of the run of elements that begins at `start`."""
-        held = self.held(tensor, field)
-        if run := range(max(held.start, start), min(held.stop, start + host.size)):
-            part = host[run.start - start : run.stop - start]
-            self.backend.upload(self.view(tensor, field, run), part)
+    def write(self, tensor: int, start: int, hosts: Values) -> None:
+        """Set what this rank holds of some fields' runs, which begin a block at `start`."""
+        if WEIGHT in hosts:
+            run = range(start, start + hosts[WEIGHT].size)
+            self.backend.upload(self.view(tensor, WEIGHT, run), hosts[WEIGHT])
+        for coding in codings(self.rule, self.weight(tensor).dtype):
+            if not (given := [name for name in coding.fields if name in hosts]):
+                continue
+            held, size = self.held(tensor, given[0]), hosts[given[0]].size
+            if run := range(max(held.start, start), min(held.stop, start + size)):
+                values = {k: hosts[k][run.start - start : run.stop - start] for k in given}
+                if len(given) < len(coding.fields):
+                    values = {**self.decoded(tensor, given[0], run), **values}
+                for name, stored in coding.encode(values).items():
+                    self.backend.upload(self.view(tensor, name, run), stored)
 
     def whole(self, tensor: int, field: str) -> Array:
         """Collective. A copy of all of a placed tensor's fp32 field, in the tensor's shape."""

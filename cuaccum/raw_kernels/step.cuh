@@ -19,6 +19,8 @@ struct alignas(16) Segment {
   int first_chunk, tensor, grad_dtype, weight_dtype;
   float* state3;
   double share;
+  float* scales;
+  i64 start;
 };
 
 struct Coefficients {
@@ -27,6 +29,7 @@ struct Coefficients {
   float decoupled_decay, dampening, maximize, amsgrad;
   float one_minus_beta1, one_minus_beta2, correction1, correction2, inflow;
   float grad_factor1, grad_factor2, active;
+  u32 seed;
 };
 
 struct Decision {  // cuaccum.tables.DECISION

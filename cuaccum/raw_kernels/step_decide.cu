@@ -63,6 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     h.inflow = count == 1 || beta1 == 0 ? 1.0f : 1.0f - h.dampening;
     h.grad_factor1 = h.maximize ? -split : split;
     h.grad_factor2 = factor / split;
+    h.seed = u32(count) * 0x9e3779b9u;
   }
 
   if (threadIdx.x == 0) {

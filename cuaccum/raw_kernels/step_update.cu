@@ -1,5 +1,7 @@
-// The passes of one update rule. The macros RULE, STATES and PROBE are from its record. A layerwise
-// rule launches probe, sum_norms and update; any other launches update alone.
+// The passes of one update rule. The macros RULE, STATES, PROBE and SQUARES are from its record,
+// and REMAINDER and STATE_BYTES give its formats. A layerwise rule launches probe, sum_norms and
+// update; any other launches update alone.
+#include "compact.cuh"
 #include "rules.cuh"
 #include "sums.cuh"
 
@@ -11,21 +13,59 @@ constexpr bool LAYERWISE = PROBE != NOTHING;
 
 struct States {
   Values m = {}, v = {}, peak = {};
+  Blocks<(STATES > 1), SQUARES> blocks;
 
   template <class Tile>
   __device__ __forceinline__ void load(Tile tile, const Segment& segment) {
-    if (STATES > 0) m = tile.load(segment.state1);
-    if (STATES > 1) v = tile.load(segment.state2);
-    if (STATES > 2) peak = tile.load(segment.state3);
+    if (STATE_BYTES == 1) return blocks.load(tile, segment, STATES > 1 ? m : v, STATES > 1 ? v : m);
+    constexpr int dtype = STATE_BYTES == 2 ? BFLOAT16 : FLOAT32;
+    if (STATES > 0) m = tile.load(segment.state1, dtype);
+    if (STATES > 1) v = tile.load(segment.state2, dtype);
+    if (STATES > 2) peak = tile.load(segment.state3, dtype);
   }
 
+  // Leaves them as a load would find them.
   template <class Tile>
-  __device__ __forceinline__ void store(Tile tile, const Segment& segment) const {
-    if (STATES > 0) tile.store(segment.state1, m);
-    if (STATES > 1) tile.store(segment.state2, v);
-    if (STATES > 2) tile.store(segment.state3, peak);
+  __device__ __forceinline__ void store(Tile tile, const Segment& segment, u32 seed) {
+    if (STATE_BYTES == 1) {
+      return blocks.store(tile, segment, seed, STATES > 1 ? m : v, STATES > 1 ? v : m);
+    }
+    const auto one = [&](float* base, Values& values, int shift) {
+      if (STATE_BYTES == 4) return tile.store(base, values);
+#pragma unroll
+      for (int i = 0; i < PER_LANE; ++i) {
+        values.x[i] = randomly_bf16(values.x[i], noise(tile, segment, seed, i) >> shift);
+      }
+      store_upper_halves(tile, base, values);
+    };
+    if (STATES > 0) one(segment.state1, m, 16);
+    if (STATES > 1) one(segment.state2, v, 0);
+    if (STATES > 2) one(segment.state3, peak, 0);
   }
 };
+
+__device__ __forceinline__ bool has_remainder(const Segment& segment) {
+  return REMAINDER && segment.weight_dtype == BFLOAT16;
+}
+
+// Also sets `weights`, if it reads them.
+template <class Tile>
+__device__ __forceinline__ Values load_masters(Tile tile, const Segment& segment, Values& weights) {
+  if (!has_remainder(segment)) return tile.load(segment.master);
+  Values p = tile.load(segment.master, BFLOAT16);
+  weights = tile.load(segment.weight, BFLOAT16);
+#pragma unroll
+  for (int i = 0; i < PER_LANE; ++i) p.x[i] = joined(weights.x[i], p.x[i]);
+  return p;
+}
+
+template <class Tile>
+__device__ __forceinline__ void store_masters(Tile tile, const Segment& segment, Values p) {
+  if (!has_remainder(segment)) return tile.store(segment.master, p);
+#pragma unroll
+  for (int i = 0; i < PER_LANE; ++i) p.x[i] = remainder_of(p.x[i]);
+  store_upper_halves(tile, segment.master, p);
+}
 
 __device__ __forceinline__ bool all_aligned(const Segment& s) {
   return aligned(s.grad, s.master, s.weight, s.state1, s.state2, STATES > 2 ? s.state3 : nullptr);
@@ -69,19 +109,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) probe(const Step step) 
   Chunk(segment, index).for_each_tile(all_aligned(segment), [&](auto tile) {
     States s;
     if (ADVANCES_IN_PROBE) s.load(tile, segment);
-    Values p = tile.load(segment.master);
+    Values normed = {}, p = load_masters(tile, segment, normed);
     Values probed = tile.load(segment.grad, segment.grad_dtype);
-    Values normed = follow_weights<true>(tile, segment, p);
+    if (!has_remainder(segment)) normed = follow_weights<true>(tile, segment, p);
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) {
-      const float g = probed.x[i] = unscaled(h, probed.x[i]);
-      if (ADVANCES_IN_PROBE) {
-        RULE::advance(h, 1.0f, g, p.x[i], s.m.x[i], s.v.x[i]);
-        probed.x[i] = RULE::descent(h, 1.0f, g, p.x[i], s.m.x[i], s.v.x[i]);
-      }
+      probed.x[i] = unscaled(h, probed.x[i]);
+      if (ADVANCES_IN_PROBE) RULE::advance(h, 1.0f, probed.x[i], p.x[i], s.m.x[i], s.v.x[i]);
       if (h.use_master_param_norm) normed.x[i] = p.x[i];
     }
-    if (ADVANCES_IN_PROBE) s.store(tile, segment);
+    if (ADVANCES_IN_PROBE) {
+      s.store(tile, segment, h.seed);  // first, as the update will see the rounded states
+#pragma unroll
+      for (int i = 0; i < PER_LANE; ++i) {
+        probed.x[i] = RULE::descent(h, 1.0f, probed.x[i], p.x[i], s.m.x[i], s.v.x[i]);
+      }
+    }
     weight_squares += sum_squares(normed);
     probe_squares += sum_squares(probed);
   });
@@ -117,9 +160,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) update(const Step step)
   Chunk(segment, index).for_each_tile(all_aligned(segment), [&](auto tile) {
     States s;
     s.load(tile, segment);
-    Values p = tile.load(segment.master);
+    Values weights, p = load_masters(tile, segment, weights);
     const Values grads = ADVANCES_IN_PROBE ? Values{} : tile.load(segment.grad, segment.grad_dtype);
-    if (!LAYERWISE) follow_weights<false>(tile, segment, p);
+    if (!LAYERWISE && !has_remainder(segment)) follow_weights<false>(tile, segment, p);
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) {
       const float g = unscaled(h, grads.x[i]);
@@ -128,8 +171,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) update(const Step step)
       if (STATES > 2 && h.amsgrad) v = s.peak.x[i] = fmaxf(s.peak.x[i], v);
       p.x[i] -= RULE::descent(h, rate, g, p.x[i], s.m.x[i], v);
     }
-    if (!ADVANCES_IN_PROBE) s.store(tile, segment);
-    tile.store(segment.master, p);
+    if (!ADVANCES_IN_PROBE) s.store(tile, segment, h.seed);
+    store_masters(tile, segment, p);
     if (segment.weight_dtype != FLOAT32) tile.store(segment.weight, p, segment.weight_dtype);
   });
 }

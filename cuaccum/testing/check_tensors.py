@@ -139,3 +139,25 @@ def step(backend: Backend, rule: str) -> Iterator[str]:
             master = backend.download(optimizer.master(param))
             expect(f"master {i}", master, want, 1e-5 * (1 + abs(want)))
             expect(f"weight {i}", weight.read(f"weight {i}"), master.astype(weight.array.dtype))
+
+
+def compact_step(backend: Backend, rule: str, state_dtype: str) -> Iterator[str]:
+    """The states are rounded at random, so it is each tensor's whole move that is compared."""
+    yield "construction"
+    advance, options = RULES[rule]
+    hosts = _tensors(backend, 0)
+    weights = _placed(backend, hosts)
+    params = [ca.Parameter(weight.array) for weight in weights]
+    optimizer = getattr(ca, rule)(params, **options, master_dtype="int16", state_dtype=state_dtype)
+    reference = equations.Reference(advance, hosts, **options)
+    for seed in 1, 2, 3:
+        yield f"step {seed}"
+        grads = [grad.astype(FLOAT32) + 1 for grad in _tensors(backend, seed)]
+        ca.accumulate(params, _arrays(_placed(backend, grads)))
+        optimizer.step()
+        reference.step(grads)
+    for i, (param, weight, want) in enumerate(zip(params, weights, reference.weights, strict=True)):
+        master, move = backend.download(optimizer.master(param)), _norm([want - hosts[i]])
+        limit = (0.03 if state_dtype == "int8" else 0.008) * move
+        expect(f"the error of master {i}", _norm([master - want]), 0, limit)
+        expect(f"weight {i}", weight.read(f"weight {i}"), master.astype(weight.array.dtype))

@@ -21,13 +21,13 @@ def may_fuse(x: Tensor, weight: Any, bias: Any) -> bool:
     real = type(weight) is nn.Parameter and (bias is None or type(bias) is nn.Parameter)
     trains = real and weight.requires_grad and torch.is_grad_enabled()
     plain = type(x) in routing.PLAIN and x.layout is torch.strided and not x.is_nested
-    return bool(trains and plain and weight.dtype in grads.DTYPES) and not (
-        torch.compiler.is_exporting()
-    )
+    return bool(trains and plain and weight.dtype in grads.DTYPES)
 
 
 def _fused(kind: str, x: Tensor, weight: Tensor, bias: Any, ends: Any, option: int) -> Tensor:
     """Dynamo does not look inside. Whatever runs or traces its graph calls this."""
+    if torch.compiler.is_exporting():  # torch 2.11's dynamo takes this to be always true
+        return kinds.plain(kind, x, weight, bias, ends, option)
     if type(weight) is nn.Parameter:  # a back end that runs the graph as it is
         run = kinds.fused if routing.may_fuse(x, weight, bias) else kinds.plain
         return run(kind, x, weight, bias, ends, option)

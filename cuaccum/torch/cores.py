@@ -170,7 +170,7 @@ class Follower:
         self.members.settle(drop=True)
         given, seen = self._core_groups(groups, rule, True, 0), live.seen
         # The old views carry the state over, and keep it if anything below fails.
-        live.show(old, self.members.tensors)
+        live.show_all(old, self.members.tensors)
         if self.waits:
             live.hide()
         step_count = old.backend.download(old.counts[:1])

@@ -4,11 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cuaccum import arrays, torch_private
-from cuaccum.optim.state import MASTER, State
+from cuaccum.arrays import BFLOAT16
+from cuaccum.optim.codings import MASTER
+from cuaccum.optim.state import State
 from cuaccum.torch import shards
 from cuaccum.torch.grads import as_tensor
 from cuaccum.torch_private import local
@@ -39,13 +42,26 @@ def _is_at(view: Any, address: int) -> bool:
     return local(view).data_ptr() == address
 
 
-def field_views(shard: State, i: int, tensor: Tensor) -> dict[str, Tensor]:
-    """There are none where `comm` has cut through the tensors."""
+def field_views(shard: State, i: int, tensor: Tensor, copies: bool = False) -> dict[str, Tensor]:
+    """There are none where `comm` has cut through the tensors, nor of fields that are stored as
+    integers. For those, `copies` asks for fp32 copies on the host.
+    """
     views, weight = {}, shard.weight(i)
     for field in shard.fields(i) if shard.topology.shards.size == 1 else ():
         # Each has a storage of its own, or saving one would save its whole bucket.
         values = shard.view(i, field, range(weight.size))
-        memory = as_tensor(values) if weight.size else local(tensor).new_empty(0).float()
+        if values.dtype.kind in "iu" and not copies:
+            continue
+        if not weight.size:
+            memory = local(tensor).new_empty(
+                0, dtype=torch.bfloat16 if values.dtype == BFLOAT16 else torch.float32
+            )
+        elif values.dtype.kind in "iu":
+            memory = torch.from_numpy(shard.decoded(i, field, range(weight.size))[field])
+        elif values.dtype == BFLOAT16:
+            memory = as_tensor(values.view(np.int16)).view(torch.bfloat16)
+        else:
+            memory = as_tensor(values)
         strides = [stride // weight.itemsize for stride in weight.strides]
         part = memory.as_strided(weight.shape, strides)
         views[TORCH_NAMES[field]] = torch_private.spread_like(tensor, part)
@@ -89,6 +105,16 @@ class LiveState:
                 entry["step"] = step
             shown["step"] = step, step.data_ptr()
 
+    def show_all(self, shard: State, tensors: Sequence[Tensor]) -> None:
+        """With copies of the fields that have no view, for a new core to take."""
+        self.show(shard, tensors)
+        with shard.running():
+            for i, shown in self._shown.items():
+                entry = self.entries.get(tensors[i], {})
+                for name, value in field_views(shard, i, tensors[i], copies=True).items():
+                    if name not in shown and "step" in entry:
+                        entry.setdefault(name, value)
+
     def forget_views(self) -> None:
         """They are of an older core, and from now on count as values that the caller gave."""
         self._shown = {}
@@ -126,8 +152,7 @@ class LiveState:
                 counts[1 : 1 + len(self._steps)] = self._steps.cpu().numpy()
             for i, (count, values) in edited.items():
                 counts[1 + i] = count
-                for field, value in values.items():
-                    self._write(shard, i, field, value)
+                _write(shard, i, values)
             backend.upload(shard.counts, counts)
         self._steps_version = torch_private.version(self._steps)
         for i in edited:
@@ -152,7 +177,7 @@ class LiveState:
             name = TORCH_NAMES[field]
             value, (view, address) = entry.get(name), shown.get(name, (None, 0))
             if value is None and view is None and shown and entry.get("step") is not None:
-                continue  # sharded, and so never shown
+                continue  # it has no view, and so was never shown
             if view is not None and value is view and _is_at(view, address):
                 continue
             value = shards.part_like(tensor, value)
@@ -166,9 +191,9 @@ class LiveState:
             values[field] = None if value is None else value.detach().to("cpu", copy=True).float()
         return count_of(entry, shard.rule.states, label), values
 
-    def _write(self, shard: State, i: int, field: str, value: Tensor | None) -> None:
-        if value is None:
-            shard.reset([i], [field])
-        else:
-            order = arrays.axis_order(shard.weight(i))
-            shard.write(i, field, 0, value.to_dense().permute(order).reshape(-1).numpy())
+
+def _write(shard: State, i: int, values: Mapping[str, Tensor | None]) -> None:
+    shard.reset([i], [field for field, value in values.items() if value is None])
+    order = arrays.axis_order(shard.weight(i))
+    given = ((field, value.to_dense()) for field, value in values.items() if value is not None)
+    shard.write(i, 0, {field: value.permute(order).reshape(-1).numpy() for field, value in given})

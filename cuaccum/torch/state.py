@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from cuaccum.optim import saved as core_state
+from cuaccum.optim.codings import MASTER
 from cuaccum.optim.saved import item
-from cuaccum.optim.state import MASTER, State
+from cuaccum.optim.state import State
 from cuaccum.torch import shards
 from cuaccum.torch.live import OUR_KEYS, TORCH_NAMES, count_of, field_views
 from cuaccum.torch_private import local
@@ -44,7 +45,7 @@ def dump(shard: State, groups: Sequence[Group], entries: Mapping[Any, Any]) -> d
         if entry["has_state"]:
             ours["step"] = torch.tensor(float(entry["step_count"]), dtype=torch.float32)
             copies = ((TORCH_NAMES[f], torch.from_numpy(entry[f])) for f in shard.fields(i))
-            ours.update(field_views(shard, i, tensor) if spread else copies)
+            ours.update(field_views(shard, i, tensor, copies=True) if spread else copies)
         foreign = {k: v for k, v in entries.get(tensor, {}).items() if k not in OUR_KEYS}
         if ours or foreign:
             state[i] = ours | foreign

@@ -32,4 +32,9 @@ def variants():
         ("step_decide.cu", {}),
         *(("scatter_rows.cu", {"ROW_DTYPE": code}) for code in range(3)),
     ]
-    return [*((name, defines, 75, None) for name, defines in everywhere), *grad_add_variants()]
+    found = [(name, defines, 75, None) for name, defines in everywhere]
+    # Building is slow, so the compact formats of the rarer rules are left to the simulator's runs.
+    for name, dtype in product(["AdamW", "Lamb"], ["bfloat16", "int8"]):
+        rule = RULES[name]._replace(master_dtype="int16", state_dtype=dtype)
+        found.append(("step_update.cu", step.rule_macros(rule), 75, None))
+    return found + grad_add_variants()

@@ -3,6 +3,7 @@
 import lightning
 import pytest
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
 from torch.nn import functional
 
@@ -87,6 +88,7 @@ def fit(module, epochs, folder, resume=None, **options):
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
     trainer = lightning.Trainer(
         accelerator="cpu",
+        plugins=[LightningEnvironment()],  # or it would start MPI, to look for ranks
         max_epochs=epochs,
         accumulate_grad_batches=2,
         gradient_clip_val=0.1,

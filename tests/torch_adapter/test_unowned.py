@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from cuaccum.grads.products import Plan
+from tests.sweeps import on_ctrl_c
 from tests.test_plans import PACKAGE
 
 from .support import DB, DY, G, X, fused
@@ -49,7 +50,7 @@ def interrupted(work, moment):
             signal.raise_signal(signal.SIGINT)
         return trace
 
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), on_ctrl_c(signal.default_int_handler):
         sys.settrace(trace)
         try:
             work()
