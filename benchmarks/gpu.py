@@ -40,6 +40,10 @@ def contestants():
         measure = partial(gpu_products.ours, kernel)
         return Contestant(GRAD_ADD, f"{DEFAULT}, {kernel}", measure, gpu_products.obstacle(kernel))
 
+    def compact(dtype):
+        measure = partial(gpu_steps.ours, "AdamW", state_dtype=dtype)
+        return Contestant("AdamW", f"{DEFAULT}, {dtype}", measure)
+
     return [
         Contestant(COPY, "cudaMemcpyAsync", gpu_steps.copy),
         Contestant("Lamb", DEFAULT, partial(gpu_steps.ours, "Lamb")),
@@ -48,6 +52,7 @@ def contestants():
         Contestant(GRAD_ADD, BASELINES[1], partial(gpu_products.in_torch, "addmm")),
         *map(pinned, ("wgmma", "mma", "cublas")),
         Contestant("AdamW", DEFAULT, partial(gpu_steps.ours, "AdamW")),
+        *map(compact, gpu_steps.COMPACT_BYTES),
         Contestant("launch", "a kernel that does nothing", gpu_launch.cost),
         Contestant(GRAD_ADD, "torch, unfused", partial(gpu_products.in_torch, "unfused")),
         Contestant("AdamW", "torch, fused", partial(gpu_steps.in_torch, "AdamW")),
@@ -63,6 +68,8 @@ def _amounts(contestant, size):
         return {"moved_bytes": size}
     if contestant.name == DEFAULT:
         return {"moved_bytes": gpu_steps.BYTES[contestant.work] * gpu_steps.parameter_count(size)}
+    if each := gpu_steps.COMPACT_BYTES.get(contestant.name.removeprefix(f"{DEFAULT}, ")):
+        return {"moved_bytes": round(each * gpu_steps.parameter_count(size))}
     return {}
 
 
@@ -117,7 +124,7 @@ def main(arguments=None):
     copies = {"device to device": gpu_steps.copy_bytes(gpu)}
     cases = {GRAD_ADD: shapes, "Lamb": models, "AdamW": models, COPY: copies}
     cases["launch"] = gpu_launch.ARGUMENT_BYTES
-    works = {*(options.works or WORKS), *([COPY] if "Lamb" in options.works else [])}
+    works = {*(options.works or WORKS), *([COPY] if {"Lamb", "AdamW"} & {*options.works} else [])}
     versions = info.versions("optax", "timm")
     machine = {"gpu": info.describe(gpu), "host": processor(), "versions": versions}
     print(f"{machine['gpu']}\n{machine['host']}\n{', '.join(map(' '.join, versions.items()))}\n")

@@ -1,6 +1,7 @@
 """Clipped optimizer steps on a GPU, with bf16 weights and fp32 masters, and a plain copy."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ TOY_MODELS = {"toy": [(96, 128), (96,), (40, 8)]}
 # master, the moments and the weight (18), and write the last three (14). LAMB must know its
 # norms before it writes the master, so it reads that and the moments again (12).
 BYTES = {"Lamb": 48, "AdamW": 36}
+COMPACT_BYTES = {"bfloat16": 24, "int8": 20.25}  # AdamW's, with remainders for masters
 
 _STEPS_IN_A_ROUND = 3
 _COPY_IN_L2S = 20
@@ -27,9 +29,9 @@ def parameter_count(shapes):
     return sum(map(math.prod, shapes))
 
 
-def our_stepper(gpu, rule, problem):
+def our_stepper(gpu, rule, problem, **formats):
     params = [ca.Parameter(to_device(gpu, weight)) for weight in problem.weights]
-    optimizer = getattr(ca, rule)(params, **OPTIONS, max_grad_norm=MAX_NORM)
+    optimizer = getattr(ca, rule)(params, **OPTIONS, max_grad_norm=MAX_NORM, **formats)
     ca.accumulate(params, [to_device(gpu, grad) for grad in problem.grads])
 
     filled = [True] * len(params)
@@ -61,9 +63,10 @@ def _measure(rule, make_stepper, models, rounds, is_ours=False):
         del stepper, calls
 
 
-def ours(rule, models, rounds):
-    gpu = require_gpu(0)
-    return _measure(rule, lambda problem: our_stepper(gpu, rule, problem), models, rounds, True)
+def ours(rule, models, rounds, state_dtype=None):
+    formats = {"master_dtype": "int16", "state_dtype": state_dtype} if state_dtype else {}
+    make_stepper = partial(our_stepper, require_gpu(0), rule, **formats)
+    return _measure(rule, make_stepper, models, rounds, True)
 
 
 def in_torch(rule, models, rounds):

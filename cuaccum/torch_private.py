@@ -181,5 +181,5 @@ def fsdp_parameters(unit: Any) -> list[tuple[Tensor, Tensor | None, bool]]:
 
 
 def fsdp_keeps_fp32(unit: Any) -> None:
-    """Else it rounds the reduced gradient to the dtype of the shards."""
+    """Else it rounds the reduced gradient to the shards' dtype. torch 2.16 asks the shards."""
     unit._orig_dtype = torch.float32

@@ -11,7 +11,7 @@ import threading
 
 import numpy as np
 from char_model import CONTEXT, CharModel, Corpus
-from course import choose_device, positive, read_text, world
+from course import add_training_options, choose_device, positive, read_text, world
 from tqdm import tqdm
 
 import cuaccum as ca
@@ -35,6 +35,7 @@ def parse_arguments(argv):
     }
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default: {default}")
+    add_training_options(parser)
     return parser.parse_args(argv)
 
 
@@ -46,7 +47,7 @@ def train(args, corpus, model, opt, comm, interrupted):
             opt.lr = 0.02 * min((step + 1) / 20, 1) * (1 - step / args.steps)
             for micro_batch in range(comm.rank, MICRO_BATCHES, comm.size):
                 tape = ca.Tape()
-                loss = model.loss(tape, corpus.batch((step, micro_batch), args.batch))
+                loss = model.loss(tape, corpus.batch((step, micro_batch, args.seed), args.batch))
                 tape.backward(loss, scale=opt.scaler.scale if opt.scaler else 1.0)
                 losses.append(float(loss.data))
             updated = opt.step(grad_multiplier=1 / MICRO_BATCHES).updated
@@ -77,6 +78,8 @@ def main(argv=None):
         always_adapt=False,
         max_grad_norm=1.0,
         scaler=ca.LossScaler() if args.dtype == "float16" else None,
+        master_dtype=args.master_dtype,
+        state_dtype=args.state_dtype,
         comm=comm,
         average=False,  # grad_multiplier divides by the micro-batches of all ranks
     )

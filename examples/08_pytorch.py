@@ -4,7 +4,7 @@ Two lines differ from plain PyTorch: `fuse_linears`, and the optimizer.
 """
 
 import torch
-from fine_tuning import loss_of, make_parser, measure, prepare
+from fine_tuning import formats, loss_of, make_parser, measure, prepare
 
 import cuaccum.torch as cat
 
@@ -17,7 +17,7 @@ def main(argv=None):
     model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     fused = cat.fuse_linears(model)
-    opt = cat.AdamW(model.parameters(), lr=args.lr, max_grad_norm=1.0)
+    opt = cat.AdamW(model.parameters(), lr=args.lr, max_grad_norm=1.0, **formats(args))
 
     schedule = torch.optim.lr_scheduler.LinearLR(opt, 1.0, 0.0, total_iters=args.steps)
     print(f"{args.model} in {model.dtype} on {model.device}, {len(fused)} layers fused")

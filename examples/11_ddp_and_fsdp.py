@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from course import positive
-from fine_tuning import loss_of, make_parser, measure, prepare
+from fine_tuning import formats, loss_of, make_parser, measure, prepare
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from transformers import Trainer, TrainerCallback, TrainingArguments
@@ -36,14 +36,16 @@ def with_trainer(model, training, args):
         per_device_train_batch_size=1,
         gradient_accumulation_steps=MICRO_BATCHES,
         use_cpu=not torch.cuda.is_available(),
+        seed=args.seed,
         disable_tqdm=True,
     )
+    options = Trainer.get_optimizer_cls_and_kwargs(arguments)[1]  # its rate, betas and epsilon
     cat.fuse_linears(model)
     trainer = Trainer(
         model,
         arguments,
         train_dataset=[{"input_ids": row, "labels": row} for row in training],
-        optimizer_cls_and_kwargs=(cat.AdamW, Trainer.get_optimizer_cls_and_kwargs(arguments)[1]),
+        optimizer_cls_and_kwargs=(cat.AdamW, options | formats(args)),
         callbacks=[Stop()],
     )
     trainer.train(resume_from_checkpoint=get_last_checkpoint(args.folder))
@@ -56,7 +58,7 @@ def with_fsdp(model, training, args):
     fully_shard(model)
 
     cat.fuse_linears(model)
-    opt = cat.Lamb(model.parameters(), lr=args.lr, max_grad_norm=1.0)
+    opt = cat.Lamb(model.parameters(), lr=args.lr, max_grad_norm=1.0, **formats(args))
 
     def state():
         return dict(zip(("model", "opt"), get_state_dict(model, opt), strict=True))
@@ -66,7 +68,7 @@ def with_fsdp(model, training, args):
         set_state_dict(model, opt, model_state_dict=saved["model"], optim_state_dict=saved["opt"])
     model.train()
     for step in range(opt.step_count, args.stop):
-        torch.manual_seed(step * dist.get_world_size() + dist.get_rank())  # batches and dropout
+        torch.manual_seed(hash((args.seed, step, dist.get_rank())))  # batches and dropout
         for index in torch.randint(len(training), (MICRO_BATCHES, 1)):
             loss_of(model, training[index]).backward()
         opt.lr = args.lr * (1 - step / args.steps)

@@ -38,6 +38,10 @@ def positive(text):
     return int(text)
 
 
+def whole(text):
+    return positive(int(text) + 1) - 1
+
+
 def to_host(array):
     return array.get() if hasattr(array, "get") else np.asarray(array)
 
@@ -70,3 +74,9 @@ def save_figure(figure, name):
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=120, bbox_inches="tight")
     print(f"drew {path}")
+
+
+def add_training_options(parser):
+    parser.add_argument("--master-dtype", choices=["float32", "int16"], default="float32")
+    parser.add_argument("--state-dtype", choices=["float32", "bfloat16", "int8"], default="float32")
+    parser.add_argument("--seed", type=whole, default=0)

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import torch
-from course import positive, read_text
+from course import add_training_options, positive, read_text
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 HELD_OUT = 8  # sequences
@@ -17,6 +17,7 @@ def make_parser(description, lr):
     parser.add_argument("--steps", type=positive, default=30)
     parser.add_argument("--length", type=positive, default=64, help="tokens in a sequence")
     parser.add_argument("--lr", type=float, default=lr)
+    add_training_options(parser)
     return parser
 
 
@@ -26,11 +27,15 @@ def prepare(parser, argv):
     if args.length < 2 or not 0 < args.lr <= 1:
         parser.error("--length must be at least 2, and --lr above 0 and at most 1")
     text = read_text(args.text, shortest=1000)
-    torch.manual_seed(0)
+    torch.manual_seed(args.seed)
     model, tokenizer = load(args.model)
     if args.length > (longest := getattr(model.config, "max_position_embeddings", args.length)):
         sys.exit(f"error: --length is {args.length}, but {args.model} takes at most {longest}")
     return args, model, *split(tokenizer(text, verbose=False).input_ids, args.length)
+
+
+def formats(args):
+    return {"master_dtype": args.master_dtype, "state_dtype": args.state_dtype}
 
 
 def load(name):

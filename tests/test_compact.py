@@ -1,6 +1,7 @@
 """Masters as remainders, and states in 16 and 8 bits."""
 
 import json
+import os
 import shutil
 from itertools import product
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import cuaccum as ca
 from cuaccum.optim.codings import codings, with_formats
 from cuaccum.rules import RULES
+from tests.cpu.workload import python
 from tests.support import BF16, FP16, FP32, on, parameter, wide
 
 FULL, SMALL, SMALLEST = ("float32", "float32"), ("int16", "bfloat16"), ("int16", "int8")
@@ -40,10 +42,12 @@ class Run:
             self.params.append(ca.Parameter(weight, name))
         self.opt = build(rule, self.params, formats, **options)
 
-    def train(self, *steps):
+    def train(self, *steps, times=1):
         for step in steps:
             rng = np.random.default_rng(step)
-            grads = [on(self.device, rng.normal(0.5, size=p.data.shape)) for p in self.params]
+            # In eighths, so that a sum over ranks is exact.
+            grads = [np.rint(8 * rng.normal(0.5, size=p.data.shape)) / 8 for p in self.params]
+            grads = [on(self.device, times * grad) for grad in grads]
             ca.accumulate(self.params, grads)
             self.opt.step()
         return self
@@ -240,3 +244,16 @@ def test_bytes_moved_are_coalesced(sim, formats, adamw, lamb):
         assert counted.host_waits == counted.allocations == []
         for launch in counted.launches:
             assert launch.counts.sectors == launch.counts.ideal_sectors
+
+
+def test_bits_do_not_depend_on_the_threads():
+    program = """
+import hashlib
+from tests.devices import Cpu
+from tests.test_compact import *
+for rule, formats in (ca.Lamb, SMALL), (ca.AdamW, SMALLEST):
+    run = Run(Cpu(), formats, rule, {"w": ((1 << 20,), BF16)}).train(0, 1)
+    print(hashlib.sha256(b"".join(run.bits())).hexdigest())
+"""
+    one, three = (python("-c", program, env=os.environ | {"NUMBA_NUM_THREADS": n}) for n in "13")
+    assert one == three

@@ -49,7 +49,7 @@ def test_all_of_ours_run_and_a_missing_peer_is_a_row(sim, no_peers, run):
     status, printed, results = run()
     assert status == 0, printed
     rows = [Row(**row) for row in results["rows"]]
-    assert len(rows) == 7 * 2 + 5 + 1 + 3
+    assert len(rows) == 7 * 2 + 7 + 1 + 3
     for row in rows:
         if row.work == "launch":
             assert min(row.eager, row.device, row.graph) > 0

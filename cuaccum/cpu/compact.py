@@ -20,7 +20,6 @@ from cuaccum.cpu.lanes import (
     lanes_type,
     maximum,
     minimum,
-    multiply_add,
     repeat,
     spread,
     sqrt,
@@ -41,6 +40,7 @@ STRIP = 4 * BLOCK  # elements whose 8-bit states are decoded at a time
 
 _SHORTS, _BYTES = (ir.VectorType(ir.IntType(bits), LANES) for bits in (16, 8))
 _f32 = np.float32
+_ONE = 1 << 16  # code
 
 
 def _on_bits(emit: Any) -> Any:
@@ -67,10 +67,15 @@ def _randomly_bf16(b: Any, values: Any, noise: Any) -> Any:
     return b.select(b.fcmp_unordered("uno", floats, floats), words(0x7FC00000), kept)
 
 
-def _uniform(b: Any, noise: Any) -> Any:
-    """In [0, 1), from the low 16 bits."""
-    whole = b.sitofp(b.and_(b.bitcast(noise, WORDS), words(0xFFFF)), FLOATS)
-    return b.fmul(whole, FLOATS([2.0**-16] * LANES))
+def _random_code(b: Any, x: Any, noise: Any) -> Any:
+    """`x` is a code in units of 2⁻¹⁶, and `noise` less than one code. The result is an integer."""
+    raised = b.add(b.fptosi(x, WORDS), b.bitcast(noise, WORDS))
+    return b.bitcast(b.ashr(raised, words(16)), FLOATS)
+
+
+def _scale_below(b: Any, scale: Any) -> Any:
+    """Just below, so that the largest gets the last code: a round trip finds the scale by that."""
+    return b.and_(b.sub(scale, words(4)), words(~15))
 
 
 def _where_above(b: Any, x: Any, limit: Any, above: Any, otherwise: Any) -> Any:
@@ -90,15 +95,13 @@ joined = intrinsic(lambda _, a, b: _on_bits(_joined)(a, b))
 remainder = intrinsic(lambda _, a, b: _on_bits(_remainder)(a, b))
 randomly_bf16 = intrinsic(lambda _, a, b: _on_bits(_randomly_bf16)(a, b))
 high_half = intrinsic(lambda _, a: _on_bits(lambda b, x: b.lshr(x, words(16)))(a))
-_fewer_bits = intrinsic(
-    lambda _, a: _on_bits(lambda b, x: b.and_(b.add(x, words(8)), words(~15)))(a)
+_low_half = intrinsic(lambda _, a: _on_bits(lambda b, x: b.and_(x, words(0xFFFF)))(a))
+_just_below = intrinsic(lambda _, a: _on_bits(_scale_below)(a))
+_code = intrinsic(lambda _, a, b: elementwise(_random_code)(a, b))
+_as_float = intrinsic(
+    lambda _, a: elementwise(lambda b, x: b.sitofp(b.bitcast(x, WORDS), FLOATS))(a)
 )
-uniform = intrinsic(lambda _, a: elementwise(_uniform)(a))
 where_above = intrinsic(lambda _, a, b, c, d: elementwise(_where_above)(a, b, c, d))  # NaN is not
-# For codes, which are small. Without SSE4.1, `llvm.floor` would be a call that Numba does not link.
-truncated = intrinsic(
-    lambda _, a: elementwise(lambda b, x: b.sitofp(b.fptosi(x, WORDS), FLOATS))(a)
-)
 largest = _fold(lambda b, x, y: _where_above(b, x, y, x, y))  # in every lane
 summed = _fold(lambda b, x, y: b.fadd(x, y))
 first_lane = intrinsic(
@@ -120,7 +123,7 @@ _, store_upper_halves, _ = accessors(
 
 
 def _to_bytes(_: Any, b: Any, codes: Any) -> Any:
-    return b.trunc(b.fptosi(codes, WORDS), _BYTES)
+    return b.trunc(b.bitcast(codes, WORDS), _BYTES)
 
 
 _load_roots, _store_codes, _ = accessors(_BYTES, 1, lambda _, b, x: b.uitofp(x, FLOATS), _to_bytes)
@@ -194,9 +197,8 @@ def encode(codes: Any, m: int, v: int, squares: bool, seed: int, start: int, sto
         for i in range(first, first + BLOCK, LANES):
             second = load_fp32(v + 4 * i, LANES)
             root = sqrt(sqrt(second) if squares else second)
-            root = where_above(root, 0, root, 0)
             store_fp32(v + 4 * i, LANES, root)
-            top = maximum(top, root)
+            top = maximum(top, root)  # which passes over a NaN
         top, before = largest(top), _f32(255) * scales[2 * block]
         if first_lane(top) > SPIKE * before:
             top = _without_spikes(v, first, top, before)
@@ -205,34 +207,27 @@ def encode(codes: Any, m: int, v: int, squares: bool, seed: int, start: int, sto
     for block in blocks:
         first, top_ratio = block * BLOCK, repeat(0)
         top = load_fp32(tops + first - start, LANES)
-        scale = _fewer_bits(top * _f32(1 / 255))
-        scales[2 * block], inverse = first_lane(scale), _f32(1) / first_lane(scale)
+        scale = maximum(_just_below(top * _f32(1 / 255)), LEAST_ROOT / 255)
+        scales[2 * block], factor = first_lane(scale), _f32(_ONE) / first_lane(scale)
         for i in range(first, first + BLOCK, LANES):
             root, bits = load_fp32(v + 4 * i, LANES), noise(seed + i)
-            # The largest gets the last code exactly, or a round trip could not find the scale.
-            code = where_above(
-                top, root, minimum(multiply_add(root, inverse, uniform(bits)), 255), 255
-            )
-            code = truncated(where_above(root, 0, maximum(code, 1), 0))
+            x = where_above(root, 0, maximum(minimum(root * factor, 255 * _ONE), _ONE), 0)
+            code = _code(x, _low_half(bits))
             _store_codes(roots + i, LANES, code)
             if ratios:
-                unclipped = where_above(root, top, root, code * scale)
+                unclipped = where_above(root, top, root, _as_float(code) * scale)
                 ratio = load_fp32(m + 4 * i, LANES) / (unclipped * unclipped)
-                ratio = where_above(code * absolute(ratio), 0, ratio, 0)  # which drops a NaN too
+                ratio = where_above(root, 0, ratio, 0)
                 store_fp32(m + 4 * i, LANES, ratio)
-                store_fp32(v + 4 * i, LANES, uniform(high_half(bits)))
+                store_fp32(v + 4 * i, LANES, high_half(bits))
                 top_ratio = maximum(top_ratio, absolute(ratio))
-        top_ratio = minimum(maximum(largest(top_ratio), LEAST_RATIO), LARGEST_RATIO)
-        store_fp32(tops + first - start, LANES, top_ratio)
+        store_fp32(tops + first - start, LANES, minimum(largest(top_ratio), LARGEST_RATIO))
 
     for block in blocks if ratios else range(0):
         first = block * BLOCK
-        top = load_fp32(tops + first - start, LANES)
-        scale = _fewer_bits(top * _f32(1 / 127))
-        scales[2 * block + 1], inverse = first_lane(scale), _f32(1) / first_lane(scale)
+        top = maximum(load_fp32(tops + first - start, LANES), LEAST_RATIO)
+        scale = maximum(_just_below(top * _f32(1 / 127)), LEAST_RATIO / 127)
+        scales[2 * block + 1], factor = first_lane(scale), _f32(_ONE) / first_lane(scale)
         for i in range(first, first + BLOCK, LANES):
-            ratio = load_fp32(m + 4 * i, LANES)
-            raised = multiply_add(ratio, inverse, load_fp32(v + 4 * i, LANES) + 127)
-            code = truncated(minimum(maximum(raised, 0), 254)) - 127
-            code = where_above(top, absolute(ratio), code, where_above(ratio, 0, 127, -127))
-            _store_codes(ratios + i, LANES, code)
+            x = minimum(maximum(-127 * _ONE, load_fp32(m + 4 * i, LANES) * factor), 127 * _ONE)
+            _store_codes(ratios + i, LANES, _code(x, load_fp32(v + 4 * i, LANES)))

@@ -6,7 +6,9 @@ times the trust ratio.
 """
 
 from collections import namedtuple
+from collections.abc import Callable
 from itertools import product
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -109,32 +111,31 @@ for _rule, _master, _state in product(RULES.values(), MASTER_DTYPES, STATE_DTYPE
     globals()[_name(_rule)] = type(_name(_rule), (globals()[_rule.name],), {"record": _rule})
 
 
-def _from_rule_class(name: str) -> Jitted:
-    """In a kernel, `f(rule, ...)` calls the rule's method `name`, or gives its record's."""
+def by_rule(name: str, choose: Callable[[Any], Jitted]) -> Jitted:
+    """In a kernel, `f(rule, ...)` calls what `choose` gives for its class, compiling no other."""
 
     def stub(*args: Any) -> Any:
         raise NotImplementedError("only for use in a kernel")
 
-    def choose(*args: Any) -> Any:
-        equations = args[0].instance_class
-        record = equations.record
-        constant = {
-            "states": len(record.states),
-            "probe": record.probe,
-            "squares": record.squares,
-            "remainder": record.master_dtype == "int16",
-            "state_bytes": np.dtype(record.state_dtype).itemsize,
-        }.get(name)
-        return getattr(equations, name) if constant is None else lambda rule: constant
-
     stub.__qualname__ = name
-    extending.overload(stub, strict=False, jit_options={"forceinline": True, **OPTIONS})(choose)
+    overload = extending.overload(stub, strict=False, jit_options={"forceinline": True, **OPTIONS})
+    overload(lambda *args: choose(args[0].instance_class))
     return stub
 
 
-advance, descent, trust_ratio, state_count, probe_kind = map(
-    _from_rule_class, ("advance", "descent", "trust_ratio", "states", "probe")
+def _constant(name: str, of_record: Callable[[Rule], object]) -> Jitted:
+    def choose(equations: Any) -> Jitted:
+        value = of_record(equations.record)
+        return lambda rule: value
+
+    return by_rule(name, choose)
+
+
+advance, descent, trust_ratio = (
+    by_rule(name, attrgetter(name)) for name in ("advance", "descent", "trust_ratio")
 )
-squares, has_remainders, state_bytes = map(
-    _from_rule_class, ("squares", "remainder", "state_bytes")
-)
+state_count = _constant("state_count", lambda rule: len(rule.states))
+probe_kind = _constant("probe_kind", attrgetter("probe"))
+squares = _constant("squares", attrgetter("squares"))
+has_remainders = _constant("has_remainders", lambda rule: rule.master_dtype == "int16")
+state_bytes = _constant("state_bytes", lambda rule: np.dtype(rule.state_dtype).itemsize)

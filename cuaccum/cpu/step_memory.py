@@ -35,6 +35,13 @@ def addresses(s: Any, h: Any) -> Addresses:
 
 
 @inlined
+def with_usual_dtypes(at: Any) -> Addresses:
+    """As constants."""
+    rest = at.state2, at.state3, at.scales, at.seed, np.int32(FLOAT32), np.int32(BFLOAT16)
+    return Addresses(at.grad, at.master, at.weight, at.state1, *rest)
+
+
+@inlined
 def on_the_stack(at: Any, first: int) -> Addresses:
     """With fp32 room in place of the 8-bit states, for the strip that starts at `first`."""
     m, v = compact.strip_on_the_stack() - 4 * first, compact.strip_on_the_stack() - 4 * first

@@ -9,11 +9,11 @@ from cuaccum.arrays import Array
 from cuaccum.cpu import rules, step_memory
 from cuaccum.cpu.atomics import fetch_add, peek, replace
 from cuaccum.cpu.compact import STRIP
-from cuaccum.cpu.jit import inlined, kernel
+from cuaccum.cpu.jit import Jitted, inlined, kernel
 from cuaccum.cpu.lanes import add_squares, no_sums, repeat, total
-from cuaccum.cpu.memory import swept
+from cuaccum.cpu.memory import BFLOAT16, FLOAT32, swept
 from cuaccum.cpu.multi_tensor import CLAIM, chunk_range, claim, over_chunks
-from cuaccum.cpu.rules import Equations, probe_kind, state_bytes, state_count
+from cuaccum.cpu.rules import Equations, by_rule, probe_kind, state_bytes, state_count
 from cuaccum.cpu.sharing import share, this_call
 from cuaccum.rules import Probe
 from cuaccum.tables import Table
@@ -75,21 +75,61 @@ def _update(carry: int, i: int, n: int, args: Any) -> int:
     return carry
 
 
+def _update_run(rule: Equations, h: Any, at: Any, start: int, stop: int, rate: float) -> Any:
+    return _update(0, start, stop, (rule, h, at, rate))
+
+
+def _update_strips(rule: Equations, h: Any, at: Any, start: int, stop: int, rate: float) -> Any:
+    for first in range(start, stop, STRIP):
+        last, strip = min(first + STRIP, stop), step_memory.on_the_stack(at, first)
+        step_memory.decode(rule, at, strip, first, last)
+        _update(0, first, last, (rule, h, strip, rate))
+        if probe_kind(rule) != Probe.DESCENT:
+            step_memory.encode(rule, at, strip, first, last)
+    return 0
+
+
+def _probe_run(rule: Equations, h: Any, at: Any, start: int, stop: int, sums: Any) -> Any:
+    return _probe(sums, start, stop, (rule, h, at))
+
+
+def _probe_strips(rule: Equations, h: Any, at: Any, start: int, stop: int, sums: Any) -> Any:
+    for first in range(start, stop, STRIP):
+        last, strip = min(first + STRIP, stop), step_memory.on_the_stack(at, first)
+        step_memory.decode(rule, at, strip, first, last)
+        _advance(0, first, last, (rule, h, strip))
+        step_memory.encode(rule, at, strip, first, last)
+        step_memory.decode(rule, at, strip, first, last)
+        sums = _probe(sums, first, last, (rule, h, strip))
+    return sums
+
+
+def _in_any_format(run: Jitted, strips: Jitted) -> Jitted:
+    """One pass. With remainders it is bound by arithmetic, so bf16 gets a loop of its own."""
+    name = run.__qualname__
+    each = by_rule(name, lambda kind: strips if kind.record.state_dtype == "int8" else run)
+
+    def apart(rule: Equations, h: Any, at: Any, start: int, stop: int, extra: Any) -> Any:
+        if at.weight_dtype == BFLOAT16 and at.grad_dtype == FLOAT32:
+            return each(rule, h, step_memory.with_usual_dtypes(at), start, stop, extra)
+        return each(rule, h, at, start, stop, extra)
+
+    def together(rule: Equations, h: Any, at: Any, start: int, stop: int, extra: Any) -> Any:
+        return each(rule, h, at, start, stop, extra)
+
+    apart.__qualname__, together.__qualname__ = f"{name}_apart", f"{name}_together"
+    return by_rule(name, lambda kind: apart if kind.record.master_dtype == "int16" else together)
+
+
+_update_pass = _in_any_format(_update_run, _update_strips)
+_probe_pass = _in_any_format(_probe_run, _probe_strips)
+
+
 @inlined
 def _update_chunk(rule: Equations, segment: Any, h: Any, chunk: int, ratio: float) -> None:
-    if not h.active:
-        return
-    (start, stop), rate = chunk_range(segment, chunk), np.float32(h.lr * ratio)
-    stored = step_memory.addresses(segment, h)
-    if state_bytes(rule) > 1:
-        _update(0, start, stop, (rule, h, stored, rate))
-        return
-    for first in range(start, stop, STRIP):
-        last, at = min(first + STRIP, stop), step_memory.on_the_stack(stored, first)
-        step_memory.decode(rule, stored, at, first, last)
-        _update(0, first, last, (rule, h, at, rate))
-        if probe_kind(rule) != Probe.DESCENT:
-            step_memory.encode(rule, stored, at, first, last)
+    if h.active:
+        (start, stop), at = chunk_range(segment, chunk), step_memory.addresses(segment, h)
+        _update_pass(rule, h, at, start, stop, np.float32(h.lr * ratio))
 
 
 @inlined
@@ -104,17 +144,9 @@ update_chunks = over_chunks(_update_alone)  # the single pass of a rule that nee
 @inlined
 def _probe_chunk(rule: Equations, segment: Any, h: Any, chunk: int, chunk_norms: Array) -> None:
     sums = no_sums(), no_sums()
-    (start, stop), stored = chunk_range(segment, chunk), step_memory.addresses(segment, h)
-    if h.active and state_bytes(rule) > 1:
-        sums = _probe(sums, start, stop, (rule, h, stored))
-    elif h.active:
-        for first in range(start, stop, STRIP):
-            last, at = min(first + STRIP, stop), step_memory.on_the_stack(stored, first)
-            step_memory.decode(rule, stored, at, first, last)
-            _advance(0, first, last, (rule, h, at))
-            step_memory.encode(rule, stored, at, first, last)
-            step_memory.decode(rule, stored, at, first, last)
-            sums = _probe(sums, first, last, (rule, h, at))
+    if h.active:
+        (start, stop), at = chunk_range(segment, chunk), step_memory.addresses(segment, h)
+        sums = _probe_pass(rule, h, at, start, stop, sums)
     chunk_norms[chunk, 0], chunk_norms[chunk, 1] = total(sums[0]), total(sums[1])
 
 

@@ -9,7 +9,16 @@ import pytest
 from tests.ranks.worlds import launch, mpiexec, pass_on_every_rank, torchrun
 
 HERE = Path(__file__).parent
-ANY_SIZE = ["collectives", "step", "agreement", "calls", "weights", "checkpoints", "costs"]
+ANY_SIZE = [
+    "collectives",
+    "step",
+    "agreement",
+    "calls",
+    "weights",
+    "checkpoints",
+    "costs",
+    "compact",
+]
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])

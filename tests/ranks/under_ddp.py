@@ -83,6 +83,22 @@ def test_mixed_dtypes_and_sparse_fp32():
     compare(Model(sparse=True))
 
 
+@pytest.mark.parametrize("sharded", [True, False])
+def test_compact_state(sharded):
+    ours, alone = (fused(Model().bfloat16()) for _ in range(2))
+    formats, ddp = {"master_dtype": "int16", "state_dtype": "int8"}, DistributedDataParallel(ours)
+    opt = cat.AdamW(
+        ours.parameters(), **formats, comm=ca.dist.TorchCommunicator() if sharded else None
+    )
+    reference = cat.AdamW(alone.parameters(), **formats)
+    for step in range(3):
+        backward(ddp, step)
+        backward(alone, step, ranks=2)
+        opt.step()
+        reference.step()
+    assert_same(masters(opt), masters(reference), 1e-4)
+
+
 def test_the_reduction_starts_during_backward():
     model, order = fused(Model().bfloat16()), []
     _opt, ddp = cat.SGD(model.parameters()), DistributedDataParallel(model, bucket_cap_mb=1e-4)

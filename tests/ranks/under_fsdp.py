@@ -268,6 +268,25 @@ def test_checkpoints_resume_in_any_layout_and_back(layout, dtype, folder):
     assert_same(masters(last[1]), masters(first[1]), 0)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_compact_state_trains_and_resumes(dtype, folder):
+    def run(arrange=shard, **formats):
+        return start(fused(arrange(Model().bfloat16())), cat.AdamW, **formats)
+
+    first, last = (run(master_dtype="int16", state_dtype=dtype) for _ in range(2))
+    full, converted = run(), run(LAYOUTS["one process"])
+    for each in first, full:
+        train(*each, range(2))
+    assert_same(masters(first[1]), masters(full[1]), 0.01)
+    dcp.save(as_dict(*first), checkpoint_id=folder)
+    load(folder, *last)
+    load(folder, *converted)
+    assert_same(masters(converted[1]), masters(first[1]), 0)
+    for each in first, last:
+        train(*each, range(2, 4))
+    assert_same(masters(last[1]), masters(first[1]), 0)
+
+
 def test_a_full_state_dict_goes_both_ways():
     first, alone, last = (start(m) for m in (shard(Model()), Model(), shard(Model())))
     train(*first, range(2))

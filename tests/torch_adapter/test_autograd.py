@@ -258,7 +258,9 @@ def test_compile_makes_one_graph_and_still_sums_in_fp32():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*")
 def test_traced_graphs_hold_plain_torch():
     ours, theirs = twins(mlp())
-    traced = torch.jit.trace(ours, batch())
-    assert "PythonOp" not in str(traced.inlined_graph)
-    for graph in traced, torch.fx.symbolic_trace(ours):
+    graphs = [torch.fx.symbolic_trace(ours)]
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        graphs.append(torch.jit.trace(ours, batch()))
+        assert "PythonOp" not in str(graphs[-1].inlined_graph)
+    for graph in graphs:
         assert torch.equal(graph(batch(1)), theirs(batch(1)))

@@ -178,6 +178,27 @@ def test_a_copy_trains_itself_alone(duplicate):
     assert torch.equal(opt.master(model[0].weight), copy[1].master(copy[0][0].weight))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize("event", ["a move", "a copy", "a load"])
+def test_compact_state_survives(back_end, dtype, event):
+    runs = [fused(mlp(BF16)), None], [fused(mlp(BF16)), None]
+    for run in runs:
+        run[1] = cat.AdamW(run[0].parameters(), master_dtype="int16", state_dtype=dtype)
+        train(*run, range(2))
+    (model, opt), whole = runs
+    assert ("exp_avg" in opt.state[model[0].weight]) == (dtype == "bfloat16")
+    if event == "a move":
+        model[0].weight.data = model[0].weight.data.clone()
+    elif event == "a copy":
+        model, opt = deepcopy((model, opt))
+    else:
+        opt.load_state_dict(opt.state_dict())
+    train(model, opt, range(2, 4))
+    train(*whole, range(2, 4))
+    for p, q in zip(model.parameters(), whole[0].parameters(), strict=True):
+        assert torch.equal(opt.master(p), whole[1].master(q))
+
+
 def test_a_wrapper_that_reads_grad_and_keeps_its_own_state():
     """Lookahead, as timm writes it."""
     runs = pair()

@@ -15,7 +15,7 @@ from cuaccum import torch_private
 SOURCE = ast.parse(Path(torch_private.__file__).read_text())
 OURS = {"_C"}
 ONLY_WITH_CUDA = {"_cuda_getCurrentRawStream"}
-ONLY_IN_SOME_VERSIONS = {"_fsdp_param_groups"}  # `_fsdp_param_group` stands in
+ONLY_IN_SOME_VERSIONS = {"_fsdp_param_groups", "_orig_dtype"}  # under_fsdp.py tests their effect
 IN_SOURCE = {
     "_step_supports_amp_scaling": "amp/grad_scaler.py",
     "_fsdp_flattened": "distributed/fsdp/_common_utils.py",
