@@ -13,7 +13,7 @@ from cuaccum.grads.ops import (
 from cuaccum.grads.parameter import Parameter
 from cuaccum.optim.optimizer import Optimizer
 from cuaccum.optim.result import StepResult
-from cuaccum.optim.rules import SGD, Adam, Adamax, AdamW, DecayedAdagrad, Lamb, Lars
+from cuaccum.optim.rules import SGD, Adam, Adamax, AdamW, DecayedAdagrad, DgcMomentum, Lamb, Lars
 from cuaccum.optim.scaler import LossScaler
 from cuaccum.optim.stateless import lamb_step
 from cuaccum.tape import Tape, Variable
@@ -24,6 +24,7 @@ __all__ = [
     "AdamW",
     "Adamax",
     "DecayedAdagrad",
+    "DgcMomentum",
     "Lamb",
     "Lars",
     "LossScaler",

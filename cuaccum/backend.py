@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 from cuaccum.arrays import CPU, Array, Dtype, import_cupy
 from cuaccum.rules import Rule
-from cuaccum.tables import GradAdd, StepArrays, Table
+from cuaccum.tables import GradAdd, Selection, StepArrays, Table
 
 Stream: TypeAlias = Any  # a cupy.cuda.Stream; None on the CPU
 Event: TypeAlias = Any  # a cupy.cuda.Event; None on the CPU
@@ -37,6 +37,12 @@ class StepKernels(Protocol):
     def update(self, reduce_norms: Callable[[Array], None] | None) -> None:
         """Apply the rule. `reduce_norms` sums `tensor_norms` over the shards, in place."""
 
+    def take_largest(self, selection: Selection) -> None:
+        """Move each tensor's largest second states to `own_pairs`, and zero both states there."""
+
+    def apply_pairs(self, selection: Selection) -> None:
+        """Subtract lr times the mean of all the ranks' pairs from the masters."""
+
 
 class Backend(Hashable, Protocol):
     """One device, on torch's streams and threads or on its own. Call it inside `activated`."""
@@ -51,6 +57,11 @@ class Backend(Hashable, Protocol):
 
     def stream(self) -> Stream:
         """The current one. This, `follow` and a `Launch` need no `activated`."""
+
+    def new_stream(self) -> Stream: ...
+
+    def using(self, stream: Stream) -> AbstractContextManager[object]:
+        """As `activated`, on this stream. It is not for a back end that follows torch."""
 
     def follow(self, stream: Stream) -> None:
         """Order later work on the current stream after all work so far on `stream`."""

@@ -21,6 +21,7 @@ class Rule(NamedTuple):
     probe: Probe = Probe.NOTHING
     optional: tuple[str, ...] = ()  # further options, which are off unless a group has them
     squares: bool = True  # whether a state holds squared gradients
+    private: bool = False  # whether each rank has states of its own
     master_dtype: str = "float32"  # an optimizer's rule has its formats
     state_dtype: str = "float32"
 
@@ -33,6 +34,7 @@ MASTER_DTYPES, STATE_DTYPES = ("float32", "int16"), ("float32", "bfloat16", "int
 _MOMENTS, _ADAM = ("moment1", "moment2"), ("lr", "betas", "eps", "weight_decay")
 _WITH_PEAK, _COUPLED = (*_MOMENTS, "max_moment2"), ("maximize", "decoupled_weight_decay")
 _SGD = ("lr", "momentum", "nesterov", "weight_decay")
+_PENDING = ("velocity", "residual")
 _TRUST = ("always_adapt", "trust_clip", "use_master_param_norm")
 _LARS = ("lr", "momentum", "lars_coeff", "weight_decay", "eps")
 RULES = {
@@ -47,5 +49,6 @@ RULES = {
         Rule("SGD", ("velocity",), _SGD, optional=("maximize", "dampening"), squares=False),
         Rule("Lars", ("velocity",), _LARS, Probe.GRADIENT, squares=False),
         Rule("DecayedAdagrad", ("mean_square",), ("lr", "decay", "eps")),
+        Rule("DgcMomentum", _PENDING, _SGD, Probe.GRADIENT, squares=False, private=True),
     )
 }

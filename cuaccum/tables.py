@@ -190,6 +190,7 @@ COEFFICIENTS = np.dtype(
             "grad_factor1",  # two factors, since their product may be too small for fp32
             "grad_factor2",
             "active",
+            "compressed",  # DGC's own, which `decide` leaves alone
         )
     ]
     + [("seed", "u4")]  # for stochastic rounding
@@ -248,3 +249,17 @@ class StepArrays(NamedTuple):
     coefficients: Array  # COEFFICIENTS rows, as bytes
     chunk_norms: Array  # fp64 [chunks, 2]: squared norms of the weight and of what the rule probes
     tensor_norms: Array  # fp64 [tensors, 2]
+
+
+DIGITS, RUNS_IN_A_CHUNK = 2048, 8
+
+
+class Selection(NamedTuple):
+    """What the kernels of a sparse step share, in device memory."""
+
+    slots: Array  # int64 [tensors + 1]: each tensor's first pair. A dense one has none
+    pairs: Array  # int32 [ranks, pairs, 2]: an index in its tensor, and the bits of an fp32
+    own_pairs: Array  # this rank's row
+    histograms: Array  # int32 [tensors, DIGITS], at zero
+    thresholds: Array  # int32 [tensors, 2]
+    run_counts: Array  # int32 [chunks, RUNS_IN_A_CHUNK, 2]

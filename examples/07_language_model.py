@@ -36,7 +36,23 @@ def parse_arguments(argv):
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default: {default}")
     add_training_options(parser)
+    parser.add_argument("--stage", type=int, choices=[1, 2], default=1, help="2 also overlaps")
+    parser.add_argument("--sparsity", type=float, help="DGC in place of LAMB; 0 sends everything")
     return parser.parse_args(argv)
+
+
+def optimizer(args, model, comm):
+    matrices = [p for p in model.parameters if p.data.ndim == 2]
+    vectors = [p for p in model.parameters if p.data.ndim == 1]
+    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    common = {"comm": comm, "stage": args.stage, "overlap": args.stage == 2}
+    common |= {"master_dtype": args.master_dtype, "state_dtype": args.state_dtype}
+    common["scaler"] = ca.LossScaler() if args.dtype == "float16" else None
+    common["bucket_elements"] = 1 << 18  # this model is small
+    if args.sparsity is None:
+        return ca.Lamb(groups, 0.02, always_adapt=False, max_grad_norm=1.0, **common)
+    ramp = {"sparsity": [args.sparsity]} if args.sparsity else {"rampup_begin_step": args.steps}
+    return ca.DgcMomentum(groups, 0.1, **ramp, **common)
 
 
 def train(args, corpus, model, opt, comm, interrupted):
@@ -44,13 +60,16 @@ def train(args, corpus, model, opt, comm, interrupted):
     losses, skipped = [], 0
     with tqdm(total=args.steps, initial=opt.step_count, unit="step", disable=comm.rank > 0) as bar:
         while (step := opt.step_count) < args.steps:
-            opt.lr = 0.02 * min((step + 1) / 20, 1) * (1 - step / args.steps)
-            for micro_batch in range(comm.rank, MICRO_BATCHES, comm.size):
-                tape = ca.Tape()
-                loss = model.loss(tape, corpus.batch((step, micro_batch, args.seed), args.batch))
-                tape.backward(loss, scale=opt.scaler.scale if opt.scaler else 1.0)
-                losses.append(float(loss.data))
-            updated = opt.step(grad_multiplier=1 / MICRO_BATCHES).updated
+            opt.lr = opt.defaults["lr"] * min((step + 1) / 20, 1) * (1 - step / args.steps)
+            for first in range(0, MICRO_BATCHES, comm.size):
+                tape, micro_batch = ca.Tape(), first + comm.rank
+                with opt.reducing(tape) if args.stage == 2 else contextlib.nullcontext():
+                    if micro_batch < MICRO_BATCHES:
+                        batch = corpus.batch((step, micro_batch, args.seed), args.batch)
+                        loss = model.loss(tape, batch)
+                        tape.backward(loss, scale=opt.scaler.scale if opt.scaler else 1.0)
+                        losses.append(float(loss.data))
+            updated = opt.step(grad_multiplier=comm.size / MICRO_BATCHES).updated  # it averages
             skipped = 0 if updated else skipped + 1
             if skipped == 50:
                 sys.exit("error: the gradients have not been finite for 50 steps")
@@ -71,18 +90,10 @@ def main(argv=None):
     corpus = Corpus(read_text(args.text, shortest=1000))
     xp, device = choose_device(comm.rank)
     model = CharModel(xp, corpus.alphabet, args.width, args.blocks, args.dtype)
-    matrices = [p for p in model.parameters if p.data.ndim == 2]
-    vectors = [p for p in model.parameters if p.data.ndim == 1]
-    opt = ca.Lamb(
-        [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}],
-        always_adapt=False,
-        max_grad_norm=1.0,
-        scaler=ca.LossScaler() if args.dtype == "float16" else None,
-        master_dtype=args.master_dtype,
-        state_dtype=args.state_dtype,
-        comm=comm,
-        average=False,  # grad_multiplier divides by the micro-batches of all ranks
-    )
+    try:
+        opt = optimizer(args, model, comm)
+    except ValueError as error:
+        sys.exit(f"error: {error}")
     size = sum(p.data.size for p in model.parameters)
     say(f"{size:,} {args.dtype} parameters on {device}, {comm.size} rank{'s' * (comm.size > 1)}")
 

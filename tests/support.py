@@ -28,6 +28,10 @@ class Prescaled(ca.LossScaler):
         _ = self.scale
 
 
+def default_bucket(monkeypatch, elements):
+    monkeypatch.setitem(ca.Optimizer.__init__.__kwdefaults__, "bucket_elements", elements)
+
+
 def golden(name):
     """(tensors, metadata), with the metadata's JSON decoded."""
     with safe_open(GOLDEN / f"{name}.safetensors", "np") as file:

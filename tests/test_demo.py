@@ -103,7 +103,7 @@ def test_ctrl_c_saves_and_the_resumed_run_has_the_same_bits(
     unbroken = on_cpu(*args)
 
     def interrupting(corpus, seed, size):
-        if seed == (3, 2):
+        if seed[:2] == (3, 2):
             signal.raise_signal(signal.SIGINT)
         return batch(corpus, seed, size)
 

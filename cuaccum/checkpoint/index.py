@@ -19,7 +19,8 @@ DATA_NAME = re.compile(r"cuaccum-(?P<token>[0-9a-f]{16})-[0-9]+-[0-9]+-[0-9]+\.s
 BASE_BYTES, PARAMETER_BYTES = 1 << 25, 1 << 10
 DEPTH = 32
 FORMATS = ("master_dtype", "state_dtype")
-NEWEST = 2  # it has FORMATS, and so is written only where they are not the defaults
+COPIES = "ranks"  # of a rule whose states are private
+NEWEST = 2  # it adds those keys, and is written only where one is needed
 
 
 class DataFile(NamedTuple):
@@ -45,6 +46,7 @@ def stage_entry(
         for tensor, (key, entry) in enumerate(description["parameters"].items())
     ]
     formats = {name: value for name in FORMATS if (value := getattr(state.rule, name)) != "float32"}
+    formats |= {COPIES: state.topology.comm.size} if state.rule.private else {}
     return {
         "model_rank": state.topology.stage,
         "model_size": state.topology.stages,
@@ -68,7 +70,7 @@ def size_limit(state: State) -> int:
 
 
 def encode(stages: Sequence[Mapping[str, Any]]) -> bytes:
-    compact = any(name in stage["state"] for stage in stages for name in FORMATS)
+    compact = any(name in stage["state"] for stage in stages for name in (*FORMATS, COPIES))
     content = {"format": FORMAT, "version": NEWEST if compact else 1, "stages": stages}
     text = json.dumps({**content, "crc32": _checksum(content)}, indent=1).encode() + b"\n"
     limit = min(_size_limit(len(s["state"]["parameters"]), s["model_size"]) for s in stages)

@@ -17,6 +17,11 @@ def piece_name(key: str | int, field: str, start: int) -> str:
     return f"{key}:{field}:{start}"
 
 
+def copy_name(field: str, rank: int) -> str:
+    """Of a field that each rank has for itself."""
+    return f"{field}@{rank}"
+
+
 def steps(run: range) -> Iterator[range]:
     return (run[low : low + PIECE_ELEMENTS] for low in range(0, len(run), PIECE_ELEMENTS))
 

@@ -15,12 +15,13 @@ from safetensors import SafetensorError, safe_open
 from cuaccum import arrays
 from cuaccum.arrays import FLOAT32, Array
 from cuaccum.backend import to_device
-from cuaccum.checkpoint.index import FORMATS, DataFile, Stage, plain_file_size
-from cuaccum.checkpoint.pieces import DTYPE_NAMES, boxes, copy_overlap, same_order, steps
+from cuaccum.checkpoint.index import COPIES, FORMATS, DataFile, Stage, plain_file_size
+from cuaccum.checkpoint.pieces import DTYPE_NAMES, boxes, copy_name, copy_overlap, same_order, steps
 from cuaccum.optim.codings import WEIGHT, Values, codings, extent, stored_dtypes, with_formats
 from cuaccum.optim.saved import Saved, item
 from cuaccum.optim.state import State
 
+_MOST_RANKS = 1 << 16
 _CHECKSUM_BYTES = 1 << 18  # stays in the cache between the read and the sum
 
 
@@ -55,11 +56,20 @@ class Reader:
         self._rule = with_formats(
             state.rule, *(stage.description.get(k, "float32") for k in FORMATS)
         )
+        self._copies = (
+            item(stage.description, COPIES, "the index", int) if state.rule.private else 0
+        )
+        if state.rule.private and not 1 <= self._copies <= _MOST_RANKS:
+            raise ValueError(f"the index is of {self._copies} ranks, not of 1 to {_MOST_RANKS}")
         self._weights = [parameter.view.array for parameter in state.parameters]
         self._tensors = {str(key): tensor for tensor, key in enumerate(self._keys)}
         self._dtypes = [{WEIGHT: weight.dtype} for weight in self._weights]
         for tensor in saved.with_state:
-            self._dtypes[tensor] |= stored_dtypes(self._rule, self._weights[tensor].dtype)
+            for field, dtype in stored_dtypes(self._rule, self._weights[tensor].dtype).items():
+                copies = [copy_name(field, rank) for rank in range(self._copies)]
+                self._dtypes[tensor] |= dict.fromkeys(
+                    copies if state.is_private(field) else [field], dtype
+                )
         self._other_orders: dict[int, list[int]] = {}
         for tensor, entry in enumerate(saved.entries):
             self._note_order(tensor, entry)
@@ -120,6 +130,10 @@ class Reader:
 
     def _stored(self, tensor: int, run: range, field: str) -> Array:
         """By plain reads: a mapped file that is cut short meanwhile would kill the process."""
+        if self._state.is_private(field):
+            return self._state.own_copy(
+                self._copies, lambda rank: self._stored(tensor, run, copy_name(field, rank))
+            )
         run = extent(field, run)
         values = np.empty(len(run), self._dtypes[tensor][field])
         for piece in self._pieces[tensor, field]:

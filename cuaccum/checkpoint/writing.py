@@ -15,7 +15,7 @@ from cuaccum.arrays import FLOATS, Array
 from cuaccum.checkpoint import replacing
 from cuaccum.checkpoint.disk import write_durably
 from cuaccum.checkpoint.index import DataFile
-from cuaccum.checkpoint.pieces import DTYPE_NAMES, piece_name, steps
+from cuaccum.checkpoint.pieces import DTYPE_NAMES, copy_name, piece_name, steps
 from cuaccum.optim import saved
 from cuaccum.optim.codings import MASTER, WEIGHT, extent
 from cuaccum.optim.state import State
@@ -119,9 +119,10 @@ def _own_pieces(state: State, folder: Path, only_finite: bool) -> Iterator[tuple
     for tensor, size in enumerate(sizes):
         runs.append((tensor, WEIGHT, range(max(low, 0), min(high, size))))
         low, high = low - size, high - size
-    if comm.rank < state.topology.shards.size:  # the first copy of the state
-        for tensor, piece in sorted(state.pieces.items()):
-            runs += [(tensor, f, state.held(tensor, f)) for f in piece.fields if f != WEIGHT]
+    first_copy = comm.rank < state.topology.shards.size
+    for tensor, piece in sorted(state.pieces.items()):
+        own = (f for f in piece.fields if f != WEIGHT and (first_copy or state.is_private(f)))
+        runs += [(tensor, field, state.held(tensor, field)) for field in own]
 
     keys = saved.keys(state)
     for tensor, field, run in runs:
@@ -132,4 +133,5 @@ def _own_pieces(state: State, folder: Path, only_finite: bool) -> Iterator[tuple
             if only_finite and not exempt and values.dtype in FLOATS and not _finite(values):
                 cause = f"the {field} of parameter {keys[tensor]!r} is no longer finite"
                 raise replacing.refusal(folder, cause)
-            yield piece_name(keys[tensor], field, extent(field, part).start), values
+            name = copy_name(field, comm.rank) if state.is_private(field) else field
+            yield piece_name(keys[tensor], name, extent(field, part).start), values

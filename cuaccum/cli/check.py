@@ -45,9 +45,10 @@ def checks(device: int) -> list[Check]:
     for name in "accumulate", "grad_norm", "unscale", "scatter_rows":
         found.append(Check(name, getattr(check_tensors, name)))
     found += [Check(r, partial(check_tensors.step, rule=r)) for r in check_tensors.RULES]
-    for rule, dtype in ("AdamW", "bfloat16"), ("AdamW", "int8"), ("Lamb", "int8"):
-        cases = partial(check_tensors.compact_step, rule=rule, state_dtype=dtype)
-        found.append(Check(f"compact-{rule.lower()}{8 if dtype == 'int8' else 16}", cases))
+    for rule, states, bits in ("AdamW", "bfloat16", 16), ("AdamW", "int8", 8), ("Lamb", "int8", 8):
+        cases = partial(check_tensors.compact_step, rule=rule, state_dtype=states)
+        found.append(Check(f"compact-{rule.lower()}{bits}", cases))
+    found.append(Check("top_k", check_tensors.top_k))
     return found
 
 

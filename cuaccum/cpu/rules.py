@@ -15,7 +15,7 @@ import numpy as np
 from numba import extending
 
 from cuaccum.cpu.jit import OPTIONS, Jitted
-from cuaccum.cpu.lanes import Lanes, absolute, maximum, sqrt
+from cuaccum.cpu.lanes import Lanes, absolute, maximum, repeat, sqrt
 from cuaccum.rules import MASTER_DTYPES, RULES, STATE_DTYPES, Rule
 
 
@@ -95,6 +95,19 @@ class DecayedAdagrad(Equations):  # beta2 is the decay
 
     def descent(self, h: Any, rate: float, g: Lanes, p: Lanes, m: Lanes, v: Lanes) -> Lanes:
         return rate * (g / (sqrt(m) + h.eps))
+
+
+class DgcMomentum(Equations):
+    """m is the velocity. Where a tensor is compressed, v collects the updates not yet sent."""
+
+    def advance(self, h: Any, rate: float, g: Lanes, p: Lanes, m: Lanes, v: Lanes) -> Any:
+        g = g + h.weight_decay * p
+        m = h.beta1 * (m + g) if h.compressed and h.nesterov else h.beta1 * m + g
+        return m, v + (m + g if h.nesterov else m) if h.compressed else v
+
+    def descent(self, h: Any, rate: float, g: Lanes, p: Lanes, m: Lanes, v: Lanes) -> Lanes:
+        dense = rate * (g + h.weight_decay * p + h.beta1 * m if h.nesterov else m)
+        return repeat(0) if h.compressed else dense
 
 
 def _name(rule: Rule) -> str:

@@ -7,13 +7,21 @@ import numpy as np
 
 from cuaccum.arrays import Array
 from cuaccum.backend import Measure
-from cuaccum.cpu import rules, step_update, threads
+from cuaccum.cpu import rules, sparse, step_update, threads
 from cuaccum.cpu.jit import Jitted, inlined
 from cuaccum.cpu.lanes import no_sums, total
 from cuaccum.cpu.multi_tensor import chunk_range, over_chunks, sum_squares
 from cuaccum.cpu.step_decide import decide, weigh
 from cuaccum.rules import Rule
-from cuaccum.tables import COEFFICIENTS, SEGMENT, USED_COUNT, USED_FLAGS, StepArrays, Table
+from cuaccum.tables import (
+    COEFFICIENTS,
+    SEGMENT,
+    USED_COUNT,
+    USED_FLAGS,
+    Selection,
+    StepArrays,
+    Table,
+)
 
 
 @inlined
@@ -81,3 +89,12 @@ class CpuStep:
             reduce_norms(a.tensor_norms)
         if cursors[step_update.UPDATE_CURSOR] < len(a.chunk_segments):
             threads.run(self._elements, both_passes, *tables, *progress, True)
+
+    def take_largest(self, selection: Selection) -> None:
+        tables = self._segments, self._coefficients, selection.slots
+        work = selection.own_pairs, selection.histograms, np.zeros(1, np.int64)
+        threads.run(self._elements, sparse.take_largest, *tables, *work)
+
+    def apply_pairs(self, selection: Selection) -> None:
+        pairs = selection.pairs, selection.pairs.view(np.float32)
+        sparse.apply_pairs(self._segments, self._coefficients, selection.slots, *pairs)

@@ -22,8 +22,8 @@ class Addresses(NamedTuple):
     state3: Any
     scales: Any
     seed: Any  # of its first element
-    grad_dtype: int
-    weight_dtype: int
+    grad_dtype: Any
+    weight_dtype: Any
 
 
 @inlined

@@ -101,6 +101,21 @@ class Gpu:
             self._torch_streams[address] = cupy.cuda.Stream.from_external(torchs)
         return self._torch_streams[address]
 
+    def new_stream(self) -> Any:
+        with on_device(self.index):
+            return cupy.cuda.Stream(non_blocking=True)
+
+    @contextmanager
+    def using(self, stream: Any) -> Iterator[None]:
+        with on_device(self.index):
+            before = cupy.cuda.get_current_stream(self.index)
+            stream.use()
+            try:
+                with self.activated():
+                    yield
+            finally:
+                before.use()
+
     def scratch(self, size: int) -> tuple[object, int]:
         """Memory for the current stream's work, and its address. It may go once that is queued."""
         if self.torch:

@@ -11,7 +11,7 @@ from cuaccum.cuda.compiler import kernel
 from cuaccum.cuda.device import Gpu
 from cuaccum.cuda.multi_tensor import THREADS
 from cuaccum.rules import Rule
-from cuaccum.tables import PARTIAL_SUMS, StepArrays, Table
+from cuaccum.tables import PARTIAL_SUMS, Selection, StepArrays, Table
 
 _MEASURE_BLOCKS_PER_SM = 4  # its launch bounds, so that all blocks run at once
 
@@ -69,3 +69,20 @@ class CudaStep:
             if reduce_norms:
                 reduce_norms(self._arrays.tensor_norms)
         self._pass("update", self._chunks)
+
+    def _sparse(self, selection: Selection, name: str, blocks: int, *digit: int) -> None:
+        fields = np.array([*map(address, selection), *selection.pairs.shape[:2]], np.uint64)
+        args = np.void(fields.tobytes()), *map(np.int32, digit)
+        self._launch(kernel("step_sparse.cu", name), blocks, *args)
+
+    def take_largest(self, selection: Selection) -> None:
+        warp_each = -(-self._tensors // (THREADS // 32))
+        for digit in (20, 31), (10, 20), (0, 10):
+            self._sparse(selection, "count_digits", self._chunks, *digit)
+            self._sparse(selection, "choose_digit", warp_each, *digit)
+        self._sparse(selection, "count_chosen", self._chunks)
+        self._sparse(selection, "scan_counts", warp_each)
+        self._sparse(selection, "take_chosen", self._chunks)
+
+    def apply_pairs(self, selection: Selection) -> None:
+        self._sparse(selection, "apply_pairs", self._tensors)

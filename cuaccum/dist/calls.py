@@ -24,7 +24,7 @@ from cuaccum.dist.communicator import Communicator, communicator
 from cuaccum.dist.host import before_first_message
 
 _CONSTRUCTOR = "the constructor"
-_OF_ONE_STAGE = ("add_param_group", "master", "state_dict")  # other stages need not make these
+_OF_ONE_STAGE = ("add_param_group", "master", "reducing", "state_dict")  # other stages need not
 _ADVICE = "every rank must make the same collective calls, in the same order"
 
 
@@ -47,6 +47,7 @@ class _History:
         self.stepped = 0  # the optimizer that did so last
         self.orders: set[tuple[int, int]] = set()  # optimizers that all ranks have stepped in turn
         self.lost: str | None = None  # why messages can no longer be paired
+        self.in_round = False
 
 
 _histories: dict[int, _History] = {}
@@ -95,11 +96,13 @@ class _Party:
             words = self.comm.gather_objects((call, self.optimizer, about, failure, value))
         return [_Word(*word) for word in words]
 
+    def is_steady(self, backend: Backend) -> bool:
+        order = self.history.stepped or self.optimizer, self.optimizer
+        return self.zero is not None and (order in self.history.orders or backend.capturing())
+
     def open_step(self, backend: Backend) -> None:
         """Go ahead, unless this optimizer has never followed the one that stepped last."""
-        history = self.history
-        order = history.stepped or self.optimizer, self.optimizer
-        if self.zero is not None and (order in history.orders or backend.capturing()):
+        if self.zero is not None and self.is_steady(backend):
             self.opened = self.ahead = True
             self.comm.all_reduce(self.zero)
             if backend.capturing():
@@ -172,6 +175,8 @@ class Calls:
     def _calling(self, call: str) -> Iterator[None]:
         with self._parties[0].history.lock, self._parties[-1].history.lock:
             for party in self._parties:
+                if party.history.in_round:
+                    raise RuntimeError(f"{call} cannot be called inside any optimizer's reducing")
                 if party.history.lost:
                     raise RuntimeError(
                         f"{call} cannot reach the other ranks any more, since "
@@ -228,6 +233,28 @@ class Calls:
             raise error_of(trouble)
         return [word.value for word in words]
 
+    def is_steady(self, backend: Backend) -> bool:
+        """Whether the next step will go ahead without a meeting."""
+        return bool(self._stage and self._stage.is_steady(backend))
+
+    @contextmanager
+    def round(self, backend: Backend) -> Iterator[None]:
+        """Inside "reducing". A round that begins is finished, so its sends need no meetings."""
+        if not (party := self._stage):
+            yield
+            return
+        party.open_step(backend)
+        self.meet("the start", False)
+        try:
+            party.history.in_round = True
+            yield
+        finally:
+            party.history.in_round = False
+
+    def sending(self) -> AbstractContextManager[None]:
+        """Around a round's messages."""
+        return self._stage.sending(self._call) if self._stage else nullcontext()
+
     def stepping(self, backend: Backend) -> AbstractContextManager[None]:
         """Around a step's collectives. If another rank has refused, the block does not begin."""
         return self._stepping(backend) if self._parties else nullcontext()
@@ -269,6 +296,7 @@ class _Attended:
     def __init__(
         self, comm: Communicator, calls: Calls, party: _Party | None, whole_model: bool
     ) -> None:
+        self.unattended = comm
         self._comm, self._calls, self._party, self._whole_model = comm, calls, party, whole_model
         self.rank, self.size = comm.rank, comm.size
 

@@ -11,6 +11,9 @@ class Communicator(Protocol):
 
     Buffers are 1-D, dense NumPy or CuPy arrays, changed in place, in the order of the current
     stream. A rank's slice of a buffer is the rank-th of `size` equal parts.
+
+    For `overlap`, it also needs `aside(device)`, which gives a communicator of the same ranks that
+    another thread or stream can use meanwhile.
     """
 
     @property

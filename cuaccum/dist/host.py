@@ -53,6 +53,9 @@ class Channel(Protocol):
     def exchange(self, send: Message | None, receive: Message | None) -> None:
         """Do both at once, and return when the arrays may be used again."""
 
+    def aside(self) -> "Channel":
+        """Between the same ranks, for another thread. Its messages never meet these."""
+
 
 class HostCommunicator:
     """The ranks `members` of a channel, among which this process is number `rank`.
@@ -138,6 +141,9 @@ class HostCommunicator:
         alike = [rank for rank in range(self.size) if colors[rank] == color]
         members = [self._members[rank] for rank in alike]
         return HostCommunicator(self._channel, members, alike.index(self.rank))
+
+    def aside(self, device: int) -> Communicator:
+        return HostCommunicator(self._channel.aside(), self._members, self.rank)
 
     def _partners(self) -> Iterator[tuple[int, int]]:
         """Whom to send to and to receive from, so that in each turn every rank does one of each."""

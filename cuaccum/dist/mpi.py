@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -55,11 +56,21 @@ class _MpiChannel:
     def __init__(self, mpi_comm: Any) -> None:
         self._comm = mpi_comm.Dup()  # so that the caller's own messages never meet these
         weakref.finalize(self, self._comm.free)  # MPI has only so many
+        self._tag, self._owner = 0, None
+
+    def aside(self) -> "_MpiChannel":
+        from mpi4py import MPI
+
+        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+            raise ValueError("overlap=True sends from a thread: start MPI with THREAD_MULTIPLE")
+        other: Any = copy(self)
+        vars(other).update(_tag=1, _owner=self)  # which keeps the communicator from being freed
+        return other
 
     def exchange(self, send: Message | None, receive: Message | None) -> None:
         if send and receive:
-            self._comm.Sendrecv(send[1], send[0], recvbuf=receive[1], source=receive[0])
+            self._comm.Sendrecv(send[1], send[0], self._tag, receive[1], receive[0], self._tag)
         elif send:
-            self._comm.Send(send[1], send[0])
+            self._comm.Send(send[1], send[0], self._tag)
         elif receive:
-            self._comm.Recv(receive[1], receive[0])
+            self._comm.Recv(receive[1], receive[0], self._tag)

@@ -75,6 +75,12 @@ class NcclCommunicator:
                 self._splits[colors] = NcclCommunicator(self._bootstrap.split(color, CPU))
         return self._splits[colors]
 
+    def aside(self, device: int) -> Communicator:
+        if () not in self._splits:
+            with self._cuda.Device(self._device):
+                self._splits[()] = NcclCommunicator(self._bootstrap)
+        return self._splits[()]
+
     def _slice(self, buffer: Array) -> tuple[int, int, int]:
         """The addresses of the buffer and of this rank's slice, and the slice's length."""
         whole, share = address(buffer), buffer.size // self.size

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuaccum.arguments import count, flag
-from cuaccum.arrays import FLOAT32, FLOATS, Array
+from cuaccum.arrays import CPU, FLOAT32, FLOATS, Array
 from cuaccum.backend import Backend
 from cuaccum.dist.agreement import disagreement, together
 from cuaccum.dist.calls import Calls
@@ -18,6 +18,8 @@ from cuaccum.dist.communicator import Communicator, SingleRank
 from cuaccum.tables import USED_FLAGS
 
 Facts = Mapping[str, object]
+
+BUCKET_ELEMENTS = 1 << 24  # a larger tensor has a bucket of its own
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class RankOptions:
     reduce_dtype: str = "float32"
     clip_after_reduce: bool = True
     hierarchical: bool = False
+    stage: int = 1
+    overlap: bool = False
+    bucket_elements: int = BUCKET_ELEMENTS
 
     def check(self, comm: Communicator, model_comm: Communicator, device: int) -> None:
         if comm.size % count("shard_ranks", self.shard_ranks):
@@ -34,8 +39,18 @@ class RankOptions:
                 f"shard_ranks must divide the number of ranks, {comm.size}, "
                 f"not be {self.shard_ranks}"
             )
-        for name in "average", "clip_after_reduce", "hierarchical":
+        for name in "average", "clip_after_reduce", "hierarchical", "overlap":
             flag(name, getattr(self, name))
+        count("bucket_elements", self.bucket_elements)
+        if count("stage", self.stage) > 2:
+            raise ValueError(f"stage must be 1 or 2, not {self.stage}: FSDP2 shards weights too")
+        if (self.stage == 2 or self.overlap) and not self.clip_after_reduce:
+            raise ValueError(
+                "clip_after_reduce must be True at stage 2 or with overlap, where a rank's own "
+                "gradient leaves before it is whole"
+            )
+        if self.overlap and comm.size > 1 and not hasattr(_unattended(comm), "aside"):
+            raise ValueError("overlap=True needs a communicator that has the method aside")
         names = [dtype.name for dtype in FLOATS]
         if not isinstance(self.reduce_dtype, str) or self.reduce_dtype not in names:
             raise ValueError(f"reduce_dtype must be one of {names}, not {self.reduce_dtype!r}")
@@ -84,6 +99,18 @@ def _checksum_weight(comm: Communicator, stage: int) -> int:
     return weight if comm.rank else -weight
 
 
+class Links(NamedTuple):
+    """The communicators of a reduction, as `Topology` names them."""
+
+    comm: Communicator
+    shards: Communicator
+    across: Communicator | None
+
+
+def _unattended(comm: Any) -> Any:
+    return getattr(comm, "unattended", comm)
+
+
 class Mesh(NamedTuple):
     """Ranks over which a framework has spread the tensors, and reduces their gradients itself."""
 
@@ -102,6 +129,7 @@ class Topology:
         (comm, model_comm), device = calls.communicators(), backend.index
         self.comm, self.model_comm, self.options = comm, model_comm, options
         self.calling, self.stepping = calls.calling, calls.stepping
+        self.round, self.sending, self.is_steady = calls.round, calls.sending, calls.is_steady
         self.has_ranks = comm.size > 1 or model_comm.size > 1
         self.mesh: Mesh | None = None  # in place of both communicators
         self.stage, self.stages, self._speaks_for_stage = 0, 1, True
@@ -120,6 +148,17 @@ class Topology:
             self.shards = comm.split(replica, device) if sharded else SingleRank()
             if options.hierarchical and sharded:
                 self.across = comm.split(shard, device)
+            elif options.stage == 2:
+                self.across = comm.split(shard, device) if sharded else comm
+        self.pools = options.stage == 2 and comm.size > 1
+        self.links = Links(comm, self.shards, self.across)
+        self.round_links = Links(*map(_unattended, self.links))
+        self.waits_on_the_host = device == CPU or getattr(_unattended(comm), "through_host", False)
+        if options.overlap and comm.size > 1:
+            with together(comm):
+                parts = {id(c): c for c in self.round_links if c and c.size > 1}
+                aside = {key: part.aside(device) for key, part in parts.items()}  # type: ignore[attr-defined]
+            self.round_links = Links(*(aside.get(id(c), c) for c in self.round_links))  # type: ignore[arg-type]
         self.checksum_weight = _checksum_weight(comm, self.stage)
         self._calls = calls
         calls.enrol(backend)

@@ -94,6 +94,11 @@ class TorchCommunicator:
                 self._splits[colors] = NcclCommunicator(self._host.split(color, CPU))
         return self._splits[colors]
 
+    def aside(self, device: int) -> Communicator:
+        if device == CPU or not self._has_nccl:
+            return self._host.aside(device)
+        return self.split(0, device)
+
     def _by_nccl(self, buffer: Array) -> bool:
         return self._has_nccl and not isinstance(buffer, np.ndarray)
 
@@ -119,13 +124,16 @@ class TorchCommunicator:
 class _GroupChannel:
     piece_bytes = 1 << 23  # each of gloo's messages costs a round trip between threads
 
-    def __init__(self, torch: Any, group: Any) -> None:
-        self._torch, self._group = torch, group
+    def __init__(self, torch: Any, group: Any, tag: int = _TAG) -> None:
+        self._torch, self._group, self._tag = torch, group, tag
+
+    def aside(self) -> "_GroupChannel":
+        return _GroupChannel(self._torch, self._group, _TAG + 1)
 
     def exchange(self, send: Message | None, receive: Message | None) -> None:
         sides = (self._group.recv, receive), (self._group.send, send)
         started = [
-            start([self._torch.from_numpy(message[1])], message[0], _TAG)
+            start([self._torch.from_numpy(message[1])], message[0], self._tag)
             for start, message in sides
             if message
         ]
@@ -139,9 +147,12 @@ class _StoreChannel:
     piece_bytes = 1 << 20
 
     def __init__(self, group: Any) -> None:
-        self._store, self._rank = group.get_group_store(), group.rank()
+        self._group, self._store, self._rank = group, group.get_group_store(), group.rank()
         self._number = self._store.add(f"cuaccum/channels/{self._rank}", 1)
         self._messages: Counter[tuple[int, int]] = Counter()
+
+    def aside(self) -> "_StoreChannel":
+        return _StoreChannel(self._group)
 
     def _next_key(self, source: int, target: int) -> str:
         self._messages[source, target] += 1

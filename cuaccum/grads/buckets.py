@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from cuaccum.arrays import FLOAT32, FLOATS, Array, Dtype, flat, round_up
 from cuaccum.backend import Backend
+from cuaccum.dist.topology import Topology
 
 ALIGNMENT = 64  # elements: 128 bytes in 16 bits
-BUCKET_ELEMENTS = 1 << 24  # a larger tensor has a bucket of its own
 
 
 class Member(NamedTuple):
@@ -26,8 +26,10 @@ class Bucket(NamedTuple):
 
     dtype: Dtype  # of the weights
     members: list[Member]
-    whole: Array  # fp32
+    length: int
     own: range  # this rank's slice
+    sum: Array  # fp32, for that slice
+    whole: Array | None  # of which `sum` is a part. At stage 2 there is none
 
     def own_part(self, member: Member) -> slice:
         """This rank's elements of a tensor. There may be none."""
@@ -35,13 +37,13 @@ class Bucket(NamedTuple):
         return slice(*(min(max(end, 0), member.weights.size) for end in ends))
 
 
-def arrange(weights: Mapping[int, Array]) -> Iterator[tuple[Dtype, list[Member], int]]:
+def arrange(weights: Mapping[int, Array], most: int) -> Iterator[tuple[Dtype, list[Member], int]]:
     """Each bucket's dtype, members and least length."""
     for dtype in FLOATS:
         members: list[Member] = []
         length = 0
         for tensor in sorted((i for i in weights if weights[i].dtype == dtype), reverse=True):
-            if length and length + weights[tensor].size > BUCKET_ELEMENTS:
+            if length and length + weights[tensor].size > most:
                 yield dtype, members, length
                 members, length = [], 0
             members.append(Member(tensor, length, flat(weights[tensor])))
@@ -50,10 +52,12 @@ def arrange(weights: Mapping[int, Array]) -> Iterator[tuple[Dtype, list[Member],
             yield dtype, members, max(length, ALIGNMENT)
 
 
-def allocate(backend: Backend, weights: Mapping[int, Array], rank: int, ranks: int) -> list[Bucket]:
-    buckets = []
-    for dtype, members, length in arrange(weights):
+def allocate(backend: Backend, weights: Mapping[int, Array], topology: Topology) -> list[Bucket]:
+    buckets, rank, ranks = [], topology.shards.rank, topology.shards.size
+    for dtype, members, length in arrange(weights, topology.options.bucket_elements):
         share = round_up(length, ALIGNMENT * ranks) // ranks
         own = range(rank * share, (rank + 1) * share)
-        buckets.append(Bucket(dtype, members, backend.zeros(ranks * share, FLOAT32), own))
+        whole = None if topology.pools else backend.zeros(ranks * share, FLOAT32)
+        total = backend.zeros(share, FLOAT32) if whole is None else whole[own.start : own.stop]
+        buckets.append(Bucket(dtype, members, ranks * share, own, total, whole))
     return buckets

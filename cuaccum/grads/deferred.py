@@ -2,8 +2,8 @@
 
 import threading
 import warnings
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
@@ -12,8 +12,9 @@ from cuaccum import arrays
 from cuaccum.arguments import copied, flag
 from cuaccum.backend import Backend, Event, Stream
 from cuaccum.grads.grouped import add_all
-from cuaccum.grads.parameter import Parameter, locked
+from cuaccum.grads.parameter import Parameter, locked, report_progress
 from cuaccum.grads.products import Product
+from cuaccum.grads.sums import Sums
 from cuaccum.signals import SignalsHeld
 
 
@@ -31,6 +32,12 @@ class _Entry(NamedTuple):
 
     def parameters(self) -> list[Parameter]:
         return [p for p in (self.weight, self.bias) if p is not None]
+
+    def part(self) -> tuple[int, int]:
+        """Its share of a drain: by device, and in a round by bucket, so that few are open."""
+        first = self.parameters()[0]
+        traffic = first.sums.traffic if first.sums.in_round else None
+        return traffic.turn(first.index) if traffic else 0, self.backend.index
 
 
 @dataclass
@@ -61,6 +68,10 @@ class WeightGradStore:
         for batch in tuple(self._batches):
             for entry in tuple(batch.entries):
                 yield from entry.parameters()
+
+    def may_write(self, sums: Sums, indexes: Collection[int]) -> bool:
+        """Whether a product waits for one of these sums."""
+        return any(p.sums is sums and p.index in indexes for p in self.waiting())
 
     def put(
         self,
@@ -112,9 +123,11 @@ class WeightGradStore:
                 raise RuntimeError(f"there is no closed batch to pop{hint}")
             _refuse_changed(batch.entries)
             while batch.entries:  # what an error leaves is still waiting
-                with locked(batch.entries[0].parameters()), SignalsHeld(firm=True):
-                    _run(batch.entries[:1], batch.events)
-                    del batch.entries[0]
+                with locked(parameters := batch.entries[0].parameters()):
+                    with SignalsHeld(firm=True):
+                        _run(batch.entries[:1], batch.events)
+                        del batch.entries[0]
+                    report_progress(parameters)
             self._batches.popleft()
 
     def drain(self) -> None:
@@ -128,15 +141,18 @@ class WeightGradStore:
             _mark_ready(batches[-1])
             # A stream's later event covers its earlier ones.
             events = {key: event for batch in batches for key, event in batch.events.items()}
-            for device in {entry.backend.index for batch in batches for entry in batch.entries}:
-                entries = [
-                    e for batch in batches for e in batch.entries if e.backend.index == device
-                ]
+            parts: defaultdict[tuple[int, int], list[_Entry]] = defaultdict(list)
+            for entry in (entry for batch in batches for entry in batch.entries):
+                parts[entry.part()].append(entry)
+            for _, entries in sorted(parts.items()):
                 parameters = [parameter for entry in entries for parameter in entry.parameters()]
-                with locked(parameters), SignalsHeld(firm=True):
-                    _run(entries, events)
-                    for batch in batches:
-                        batch.entries = [e for e in batch.entries if e.backend.index != device]
+                with locked(parameters):
+                    with SignalsHeld(firm=True):
+                        _run(entries, events)
+                        done = set(map(id, entries))
+                        for batch in batches:
+                            batch.entries = [e for e in batch.entries if id(e) not in done]
+                    report_progress(parameters)
             self.clear()
 
     def clear(self) -> None:

@@ -1,7 +1,8 @@
 """How each rank's whole gradients become its shard's sums, and its new weights everybody's."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,9 @@ from cuaccum.arrays import Array, address
 from cuaccum.backend import Backend
 from cuaccum.dist.agreement import disagreement
 from cuaccum.dist.topology import Topology
-from cuaccum.grads.buckets import Bucket, Member, arrange
+from cuaccum.grads.buckets import Member, arrange
+from cuaccum.grads.rounds import Rounds, Writer
+from cuaccum.grads.sums import Sums
 from cuaccum.tables import CHECKSUM, Span, Table, span_table
 
 _BYTES = np.dtype(np.uint8)
@@ -24,21 +27,32 @@ class Local:
     """One rank, whose gradients are the sums already."""
 
     checksum = 0  # of which tensors have buckets
-    narrow: Array | None = None  # room for a bucket in `reduce_dtype`
 
     def broadcast(self, weights: Mapping[int, Array]) -> None:
         """Set these weights to rank 0's."""
 
-    def prepare(self, buckets: Sequence[Bucket], weights: Sequence[Array]) -> None:
+    def prepare(self, weights: Sequence[Array]) -> None:
         """Work out all that a step needs, so that it allocates nothing."""
 
     def fingerprint(self, counts: Array, whole: bool) -> int:
         """Hash all the weights, or this step's sample. Returns the hash's address, or 0."""
         return 0
 
-    def rounds(self, used: Array, totals: Array, reduced: bool) -> Iterator[None]:
-        """Reduce the gradients, unless `reduced`. At each yield, the caller sums `totals`."""
+    def begin_round(self, writers: Sequence[Writer]) -> None:
+        """From now on, send each bucket once none of these can add to it."""
+
+    def end_round(self) -> None:
+        """Send the rest, and wait."""
+
+    def reduce(self, totals: Array, stays: Callable[[int], bool]) -> Iterator[None]:
+        """Finish the reduction, but for tensors whose size `stays`. At each yield, the caller sums
+        `totals` over the ranks.
+        """
         yield
+
+    def is_agreed(self, tensor: int) -> bool:
+        """Whether all ranks are known to have placed it."""
+        return True
 
     def gather(self, totals: Array) -> None:
         """Give every rank the weights that each has updated, unless the ranks have disagreed."""
@@ -64,16 +78,17 @@ def _copies(staging: Array, runs: Iterable[tuple[Member, slice]], outward: bool)
 class Dense(Local):
     """A reduce-scatter and an all-gather for each bucket."""
 
-    def __init__(self, backend: Backend, topology: Topology) -> None:
-        self._backend, self._topology = backend, topology
-        self._buckets: list[Bucket] = []
-        self._agreed: int | None = None  # how many of them every rank is known to have
+    def __init__(self, backend: Backend, topology: Topology, sums: Sums) -> None:
+        self._backend, self._topology, self._sums = backend, topology, sums
+        self._rounds = sums.traffic = Rounds(backend, topology, sums)
+        self._is_new = True
+        self._staging: Array | None = None  # for weights, where the buckets have no memory
         self._gathers: list[tuple[Table, Array, Table]] = []
         self._weights, self._hash = span_table([]), backend.empty(1, _HASH)
 
     def broadcast(self, weights: Mapping[int, Array]) -> None:
         backend, comm = self._backend, self._topology.comm
-        for dtype, members, length in arrange(weights):
+        for dtype, members, length in arrange(weights, self._topology.options.bucket_elements):
             staging, runs = backend.zeros(length, dtype), [(m, slice(None)) for m in members]
             if comm.rank == 0:
                 backend.accumulate(_copies(staging, runs, True))
@@ -81,24 +96,25 @@ class Dense(Local):
             if comm.rank != 0:
                 backend.accumulate(_copies(staging, runs, False))
 
-    def prepare(self, buckets: Sequence[Bucket], weights: Sequence[Array]) -> None:
+    def prepare(self, weights: Sequence[Array]) -> None:
+        buckets = self._sums.buckets
         self._weights = span_table(Span(weight, None) for weight in weights)
-        new, reduce_dtype = buckets[len(self._buckets) :], self._topology.options.reduce_dtype
-        if new and reduce_dtype != "float32":
-            largest = max(bucket.whole.size for bucket in buckets)
-            self.narrow = self._backend.empty(largest, np.dtype(reduce_dtype))
-        for bucket in new:
+        self._rounds.prepare()
+        room = max((b.length * b.dtype.itemsize for b in buckets if b.whole is None), default=0)
+        if room > (0 if self._staging is None else self._staging.size):
+            self._backend.keep_until_done(self._staging)
+            self._staging, self._gathers = self._backend.zeros(room, _BYTES), []
+        for bucket in buckets[len(self._gathers) :]:
             # By then the gradients are used up.
-            staging = bucket.whole.view(bucket.dtype)[: bucket.whole.size]
+            memory: Any = self._staging if bucket.whole is None else bucket.whole.view(_BYTES)
+            staging = memory[: bucket.length * bucket.dtype.itemsize].view(bucket.dtype)
             own = [(member, bucket.own_part(member)) for member in bucket.members]
             others = [(m, r) for m, run in own for r in (slice(run.start), slice(run.stop, None))]
             pack, unpack = _copies(staging, own, True), _copies(staging, others, False)
             self._gathers.append((pack, staging.view(_BYTES), unpack))
-            self._buckets.append(bucket)
-            tensors = repr([member.tensor for member in bucket.members])
-            self.checksum = zlib.crc32(tensors.encode(), self.checksum)
-        if self._agreed is None:  # construction has compared the parameters
-            self._agreed = len(buckets)
+        self.checksum = zlib.crc32(repr([[m.tensor for m in b.members] for b in buckets]).encode())
+        if self._is_new:  # construction has compared the parameters
+            self._is_new, self._rounds.agreed = False, len(buckets)
 
     def fingerprint(self, counts: Array, whole: bool) -> int:
         # The sample moves on with the count of updates, so a difference stays in it until mended.
@@ -107,44 +123,43 @@ class Dense(Local):
             self._backend.keep_until_done(self._hash)
         return address(self._hash)
 
-    def rounds(self, used: Array, totals: Array, reduced: bool) -> Iterator[None]:
+    def begin_round(self, writers: Sequence[Writer]) -> None:
+        self._rounds.begin(writers)
+
+    def end_round(self) -> None:
+        self._rounds.end()
+
+    def reduce(self, totals: Array, stays: Callable[[int], bool]) -> Iterator[None]:
         """A parameter may have been unfrozen on this rank alone. So new buckets travel only once
         the checksum has shown that all ranks have them, for which the host waits in that one step.
         """
-        if not used.all():
-            unused = ((b, m) for b in self._buckets for m in b.members if not used[m.tensor])
-            spans = [Span(b.whole[m.offset :][: m.weights.size], None) for b, m in unused]
-            self._backend.accumulate(span_table(spans))
-        for bucket in () if reduced else self._buckets[: self._agreed]:
-            self._reduce(bucket)
+        rounds = self._rounds
+        self._finish(range(rounds.agreed), stays, sends=not self._sums.rounds)
         yield
-        new = self._buckets[self._agreed :]
+        new = range(rounds.agreed, len(self._sums.buckets))
         if new and not self._backend.download(totals[CHECKSUM : CHECKSUM + 1])[0]:
-            self._agreed = len(self._buckets)
-            for bucket in () if reduced else new:
-                self._reduce(bucket)
+            rounds.agreed = new.stop
+            self._finish(new, stays, sends=True)
             yield
 
-    def _reduce(self, bucket: Bucket) -> None:
-        """Leave the sum over all ranks in this rank's slice."""
-        topology, own = self._topology, slice(bucket.own.start, bucket.own.stop)
-        sent = bucket.whole
-        if self.narrow is not None:
-            sent = self.narrow[: sent.size]
-            self._backend.accumulate(span_table([Span(sent, bucket.whole)]))
-        if topology.replicas == 1 or topology.across:
-            topology.shards.reduce_scatter(sent)
-            if topology.across:
-                topology.across.all_reduce(sent[own])
-        else:
-            topology.comm.all_reduce(sent)
-        if sent is not bucket.whole:
-            self._backend.accumulate(span_table([Span(bucket.whole[own], sent[own])]))
+    def _finish(self, numbers: range, stays: Callable[[int], bool], sends: bool) -> None:
+        for number in self._rounds.in_order(numbers):
+            if sends:
+                local = stays(self._sums.buckets[number].members[0].weights.size)
+                self._rounds.send(number, None if local else self._topology.links)
+            self._rounds.sum_copies(number)
+
+    def is_agreed(self, tensor: int) -> bool:
+        return self._rounds.is_agreed(tensor)
 
     def gather(self, totals: Array) -> None:
         # Weights that differ must stay as they are: mixed, they would pass the next comparison.
         shards, veto = self._topology.shards, totals[CHECKSUM : CHECKSUM + 1]
-        for pack, staging, unpack in self._gathers[: self._agreed] if shards.size > 1 else ():
+        for pack, staging, unpack in (
+            self._gathers[: self._rounds.agreed] if shards.size > 1 else ()
+        ):
             self._backend.accumulate(pack)
             shards.all_gather(staging)
             self._backend.copy_unless(unpack, veto)
+        if self._backend.capturing():
+            self._backend.keep_until_done((self._staging, self._rounds.narrow))

@@ -38,7 +38,8 @@ class Parameter:
 
     def __reduce__(self) -> Any:
         """A copy has its own weight and sum, and no optimizer."""
-        total = self.main_grad
+        held = self.sums.is_filled(self.index) or self.sums.was_sent(self.index)
+        total = self.main_grad if held else None
         return _rebuilt, (type(self), self._data, self.name, self.trains, total)
 
     def refuse_if_moved(self) -> None:
@@ -81,12 +82,22 @@ class Parameter:
         else:
             self.sums.drop(self.index)
 
+    def is_hidden(self) -> bool:
+        """Whether `main_grad` cannot be read."""
+        return self.sums.traffic is not None and self.sums.traffic.hides(self.index)
+
     @property
     def main_grad(self) -> Array | None:
         """The fp32 sum so far, in the weight's shape, or None while there is none.
 
-        It is a writable view of this rank's loss-scaled sum, good until the next step.
+        It is a writable view of this rank's loss-scaled sum, good until the next step. There is
+        none to read at stage 2, or once `reducing` has sent it.
         """
+        if self.is_hidden():
+            raise RuntimeError(
+                f"{self} has no main_grad at stage 2, or after reducing, as a rank then keeps only "
+                "its shard of the sum: read the step's grad_norm, or use stage 1"
+            )
         if not self.sums.is_filled(self.index):
             return None
         backend = backend_for(self.view.device, self.view.owner == "torch")
@@ -124,6 +135,12 @@ def locked(parameters: Iterable[Parameter]) -> Iterator[None]:
             locks.enter_context(sums.lock)
             sums.refuse_reentry()
         yield
+
+
+def report_progress(parameters: Iterable[Parameter]) -> None:
+    """A writer has finished with these, so their buckets may leave."""
+    for traffic in {p.sums.traffic for p in parameters if p.sums.in_round} - {None}:
+        traffic.progress()  # type: ignore[union-attr]
 
 
 def tear(*outputs: object) -> None:

@@ -1,7 +1,7 @@
 """The one record of a set of gradient sums."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -31,6 +31,24 @@ class Observer(Protocol):
         """The sum has new memory, to which the observer is to bring it."""
 
 
+class Traffic(Protocol):
+    """What the sums and their writers see of `Rounds`."""
+
+    def take_on(self, backend: Backend) -> None: ...
+
+    def before_write(self, index: int) -> None: ...
+
+    def progress(self) -> None: ...
+
+    def turn(self, index: int) -> int: ...
+
+    def hides(self, index: int) -> bool: ...
+
+    def late(self) -> int | None: ...
+
+    def reset(self) -> None: ...
+
+
 class Sums:
     """Where each sum is, whether it is empty, and what is still to be added to it.
 
@@ -47,12 +65,15 @@ class Sums:
         self.writing = False  # a product is under way, so a signal handler must keep out
         self.window, self.calls = window, 0  # calls of `step` in a window, and so far
         self.steps = 0  # tried, whether applied or not
+        self.traffic: Traffic | None = None  # with several ranks
+        self.rounds, self.in_round = 0, False  # of `reducing`, since the last step
         self.reduced = False  # a framework has averaged them over the ranks
         self.thawed = False  # a parameter was unfrozen, and may have no optimizer state yet
         self.superseded = False  # a newer optimizer has taken a parameter
         self.weights: list[Array] = []
         self.addresses: list[int] = []
         self._filled = bytearray()
+        self._sent: set[int] = set()  # those of which a part has left for other ranks
         self._last_streams: list[Stream] = []
         self._streams: dict[int, Stream] = {}  # all that have been used since the last step
 
@@ -75,6 +96,8 @@ class Sums:
         self.stores |= old.stores
         if at in old.torn:
             self.torn[index] = old.torn[at]
+        elif old.was_sent(at):
+            self.torn[index] = "had left with an older optimizer's round"
         self.claim(index, backend, backend.stream())
         return index
 
@@ -88,6 +111,17 @@ class Sums:
             backend.keep_until_done(self.arrays[index])
         self.arrays[index] = array
         self.addresses[index] = 0 if array is None else arrays.address(array)
+
+    def vacate(self, indexes: Iterable[int]) -> None:
+        """Empty these, and forget their memory."""
+        for index in indexes:
+            self.arrays[index], self.addresses[index], self._filled[index] = None, 0, False
+
+    def note_sent(self, indexes: Iterable[int]) -> None:
+        self._sent.update(filter(self._filled.__getitem__, indexes))
+
+    def was_sent(self, index: int) -> bool:
+        return index in self._sent
 
     def claim(self, index: int, backend: Backend, stream: Stream) -> None:
         """Order the current stream after the last that used this sum, and before the step."""
@@ -108,6 +142,8 @@ class Sums:
             self.claim(index, backend, stream)
         if (observer := self.observers[index]) is not None:
             return observer.before_write(self, index)
+        if self.traffic is not None:
+            self.traffic.before_write(index)
         if self.arrays[index] is None:
             with backend.activated():
                 memory = backend.empty(self.weights[index].size, FLOAT32)
@@ -134,6 +170,8 @@ class Sums:
         with self.lock:
             self._filled[index] = False
             self.torn.pop(index, None)
+            if index in self._sent:
+                self.tear(index, "was dropped after it had left for the other ranks")
 
     def tear(self, index: int, cause: str = "was interrupted while it was written") -> None:
         self.torn[index] = cause
@@ -150,7 +188,9 @@ class Sums:
         self._filled[:] = bytes(filled)
 
     def used(self) -> Array:
-        return np.frombuffer(bytes(self._filled), bool)
+        used = np.frombuffer(bytearray(self._filled), bool)
+        used[list(self._sent)] = True
+        return used
 
     def expect(self, index: int, store: Any) -> object:
         """Note that `store` is about to hold a product for this sum. Returns a stamp for it."""
@@ -168,5 +208,8 @@ class Sums:
         """Empty all the sums and end the window. The current stream must have joined."""
         count, stream = len(self._filled), backend.stream()
         self._filled[:], self.calls, self.torn = bytes(count), 0, {}
+        self._sent, self.rounds = set(), 0
+        if self.traffic:
+            self.traffic.reset()
         if stream is not None:
             self._last_streams, self._streams = [stream] * count, {stream.ptr: stream}

@@ -27,6 +27,11 @@ def with_formats(rule: Rule, master_dtype: Any, state_dtype: Any) -> Rule:
     ):
         if not isinstance(value, str) or value not in known:
             raise ValueError(f"{name} must be one of {list(known)}, not {value!r:.80}")
+    if rule.private and (master_dtype, state_dtype) != ("float32", "float32"):
+        raise ValueError(
+            f"{rule.name} must keep every pending update whole, so master_dtype and state_dtype "
+            "must be 'float32'"
+        )
     if state_dtype == "int8" and not (len(rule.states) == 2 or rule.states == ("mean_square",)):
         cause = "has a third state" if len(rule.states) > 2 else "has no second moment"
         raise ValueError(

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, ClassVar, NoReturn, TypedDict
 
 from cuaccum import arrays
@@ -12,15 +12,18 @@ from cuaccum.backend import Backend, Scalar
 from cuaccum.dist.agreement import together
 from cuaccum.dist.calls import Calls
 from cuaccum.dist.communicator import Communicator, SingleRank
-from cuaccum.dist.topology import RankOptions, Topology, require_agreement
+from cuaccum.dist.topology import BUCKET_ELEMENTS, RankOptions, Topology, require_agreement
 from cuaccum.grads.exchange import Dense, Local
 from cuaccum.grads.parameter import Parameter
+from cuaccum.grads.sums import Sums
 from cuaccum.optim import saved
 from cuaccum.optim.codings import MASTER, with_formats
 from cuaccum.optim.groups import Group, Groups, make_groups
 from cuaccum.optim.members import Members, facts_of
+from cuaccum.optim.reducing import reducing
 from cuaccum.optim.result import OutcomeSlots, StepResult
 from cuaccum.optim.scaler import LossScaler
+from cuaccum.optim.sparse import TRIED, Compressor, Ramp
 from cuaccum.optim.state import State
 from cuaccum.optim.step import Policy, Step, check_max_grad_norm, step_arrays
 from cuaccum.rules import Rule
@@ -44,6 +47,9 @@ class CommonOptions(TypedDict, total=False):
     reduce_dtype: str
     clip_after_reduce: bool
     hierarchical: bool
+    stage: int
+    overlap: bool
+    bucket_elements: int
     model_comm: Communicator | None
 
 
@@ -64,10 +70,13 @@ class Optimizer:
       of the state. Gradients travel in `reduce_dtype`, through the shard groups first if
       `hierarchical`, and `average` divides their sum by `comm.size`. `clip_after_reduce=False`
       clips each rank's own gradient in place of the sum.
+    - Gradients travel in buckets of `bucket_elements`. At `stage` 2 their sums are sharded too, and
+      with `overlap` they travel beside the backward pass. Both are for use with `reducing`.
     - `model_comm` joins ranks that hold other parameters, for the norm and the overflow flag.
     """
 
     rule: ClassVar[Rule]
+    ramp: Ramp | None = None  # a rule that compresses sets it before this constructor runs
 
     def __init__(
         self,
@@ -87,6 +96,9 @@ class Optimizer:
         reduce_dtype: str = "float32",
         clip_after_reduce: bool = True,
         hierarchical: bool = False,
+        stage: int = 1,
+        overlap: bool = False,
+        bucket_elements: int = BUCKET_ELEMENTS,
         model_comm: Communicator | None = None,
     ) -> None:
         calls = Calls(comm, model_comm)
@@ -100,9 +112,8 @@ class Optimizer:
                 self.max_skips = max_skips
                 window = count("accumulation_steps", accumulation_steps)
                 shard_ranks = comm.size if shard_ranks is None else shard_ranks
-                options = RankOptions(
-                    shard_ranks, average, reduce_dtype, clip_after_reduce, hierarchical
-                )
+                reduction = average, reduce_dtype, clip_after_reduce, hierarchical
+                options = RankOptions(shard_ranks, *reduction, stage, overlap, bucket_elements)
                 options.check(comm, model_comm, backend.index)
 
             stepping = {
@@ -115,15 +126,19 @@ class Optimizer:
             }
             facts = {"the rule": self.rule.name, **vars(options), **facts_of(groups, defaults)}
             facts |= {"master_dtype": master_dtype, "state_dtype": state_dtype}
+            facts |= vars(self.ramp) if self.ramp else {}
             facts["the kind of device"] = "CPU" if backend.index == arrays.CPU else "GPU"
             require_agreement(comm, facts, model_comm, stepping)
 
             with SignalsHeld(), backend.activated():
                 topology = Topology(backend, calls, options)
                 self._mailbox = backend.mailbox(2)
-                self._exchange = Dense(backend, topology) if comm.size > 1 else Local()
+                sums, large = Sums(window), self.ramp.min_elements if self.ramp else 0
+                self._exchange = Dense(backend, topology, sums) if comm.size > 1 else Local()
                 self._slots = OutcomeSlots(backend, batch=256)
-                self.shard = State(backend, rule, Groups(defaults, rule), topology, scaler, window)
+                self.shard = State(
+                    backend, rule, Groups(defaults, rule), topology, scaler, sums, large
+                )
                 self._adopt(groups)
                 self._step, self._step_version = self._build_step(), self.shard.version
                 if scaler:
@@ -157,13 +172,17 @@ class Optimizer:
     def _build_step(self) -> Step:
         shard, backend = self.shard, self.shard.backend
         shard.groups.upload(backend)
-        self._exchange.prepare(shard.sums.buckets, [p.view.array for p in shard.parameters])
+        self._exchange.prepare([p.view.array for p in shard.parameters])
         groups, gradients = shard.groups, {i: shard.sums.arrays[i] for i in shard.pieces}
         tables = step_arrays(
             backend, shard.segments(), groups.of_tensor, groups.table, shard.counts
         )
         parts = shard.topology, self._exchange, self._slots
-        return Step(backend, shard.rule, tables, *parts, gradients)
+        compressor = None
+        if self.ramp:
+            sizes = {i: shard.weight(i).size for i in shard.pieces}
+            compressor = Compressor(backend, self.ramp, tables, sizes, shard.topology.comm)
+        return Step(backend, shard.rule, tables, *parts, gradients, compressor)
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -199,6 +218,8 @@ class Optimizer:
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
+        if self.ramp and value is not None:
+            raise ValueError(f"max_grad_norm must be None for {self.rule.name}: use clip_norm")
         self._policy = self._policy._replace(max_grad_norm=check_max_grad_norm(value))
 
     @property
@@ -247,10 +268,17 @@ class Optimizer:
                 sums.calls += 1
                 return StepResult()
             shard.refuse_if_waiting("update")
-            shard.refuse_torn_sums()
+            # Ranks that go ahead would wait for good, so they learn of it from the checksum.
+            if (unsound := shard.unsound_sum()) and not shard.topology.is_steady(shard.backend):
+                raise RuntimeError(unsound)
             self._refuse_unscaled_loss()
             with call.running() as backend:
-                result = self._update(backend, as_fp32(backend, multiplier))
+                result = self._update(backend, as_fp32(backend, multiplier), bool(unsound))
+            if unsound:
+                shard.backend.download(shard.counts[:1])  # until the mailbox has this step's news
+                with suppress(RuntimeError):
+                    self._step.report_disagreement(self._mailbox)
+                raise RuntimeError(f"{unsound}. On all ranks, the step has dropped its gradients")
             self._step.report_disagreement(self._mailbox)
             if self._max_skips and self._mailbox[SKIPS] >= self._max_skips:
                 self._mailbox[SKIPS] = 0
@@ -259,6 +287,15 @@ class Optimizer:
                     "were not finite or too large to square: the model is not training"
                 )
             return result
+
+    def reducing(self, tape: Any = None, store: Any = None) -> AbstractContextManager[None]:
+        """Collective. One round of reduction, around a backward pass.
+
+        Each bucket leaves as soon as neither `tape` nor `store` can add to it, and the rest at the
+        block's end. Stage 2 takes a round for each micro-batch, and stage 1 at most one in a step,
+        around the last. A later gradient waits for the next round; with none, the step raises.
+        """
+        return reducing(self.shard, self._exchange, tape, store)
 
     def ends_window(self, last: bool = False) -> bool:
         """Whether the next `step(last=last)` is one that updates."""
@@ -279,7 +316,7 @@ class Optimizer:
                 "opt.loss_scale), after building the optimizer"
             )
 
-    def _update(self, backend: Backend, multiplier: Scalar) -> StepResult:
+    def _update(self, backend: Backend, multiplier: Scalar, vetoes: bool) -> StepResult:
         shard, sums = self.shard, self.shard.sums
         sums.join(backend)
         shard.groups.upload(backend)
@@ -289,6 +326,11 @@ class Optimizer:
             self._step, self._step_version = self._build_step(), shard.version
         policy = self._policy._replace(mailbox=self._mailbox)
         checksum = zlib.crc32(repr(policy.max_grad_norm).encode(), shard.groups.checksum)
+        if compressor := self._step.compressor:
+            compressor.begin(self.param_groups[0].setdefault(TRIED, 0))
+            checksum ^= compressor.stage + 1
+        if vetoes:
+            checksum = zlib.crc32(str(shard.topology.comm.rank).encode(), checksum)
         return self._step.run(
             sums.used(), multiplier, policy, checksum, self._updating, sums.reduced
         )
@@ -300,6 +342,8 @@ class Optimizer:
             yield
             shard.sums.consume(shard.backend)
             shard.sums.steps += 1
+            if self.ramp:
+                self.param_groups[0][TRIED] += 1
             arrays.mark_written(shard.torch_tensors)
 
     def zero_grad(self) -> None:
@@ -310,6 +354,8 @@ class Optimizer:
         with SignalsHeld(), shard.sums.lock:
             shard.refuse_if_superseded()
             shard.sums.refuse_reentry()
+            if shard.sums.in_round:
+                raise RuntimeError("zero_grad cannot be called inside reducing")
             if not shard.sums.calls or shard.sums.torn:
                 shard.refuse_if_waiting("zero_grad")
                 shard.sums.join(shard.backend)
@@ -380,7 +426,7 @@ def refuse_assignment(kind: type, rule: Rule, name: str) -> None:
     if not hasattr(kind, name):
         if name in rule.options or name in rule.optional:
             raise AttributeError(f"{name} is an option of each group: set it in param_groups")
-        if name in CommonOptions.__annotations__:
+        if name in CommonOptions.__annotations__ or (rule.private and name in Ramp.OPTIONS):
             raise AttributeError(f"{name} cannot be changed: build a new optimizer")
 
 

@@ -13,7 +13,7 @@ DISAGREEMENT = (
     "a step changed nothing and dropped its gradients, because the ranks disagree on "
     "grad_multiplier, the loss scale, max_grad_norm, a group's options such as lr, which "
     "optimizer is stepping, which parameters have been unfrozen, or the weights: load or edit "
-    "those on every rank alike"
+    "those on every rank alike. Or a rank has raised an error about one of its gradients"
 )
 
 

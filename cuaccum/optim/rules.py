@@ -4,9 +4,12 @@ Below, g is the gradient, p the fp32 weight, λ the weight decay, and m̂ and v�
 bias-corrected moments. States are fp32 and start at zero. `Optimizer` has the common options.
 """
 
+from collections.abc import Sequence
 from typing import Any, Unpack
 
+from cuaccum.dist.calls import Calls
 from cuaccum.optim.optimizer import CommonOptions, Optimizer
+from cuaccum.optim.sparse import Ramp
 from cuaccum.rules import RULES
 
 
@@ -142,3 +145,42 @@ class DecayedAdagrad(Optimizer):
         **common: Unpack[CommonOptions],
     ) -> None:
         super().__init__(params, self.rule.named(lr, decay, eps), **common)
+
+
+class DgcMomentum(Optimizer):
+    """SGD with momentum and Deep Gradient Compression, as Paddle's `dgc_momentum`.
+
+    From step `rampup_begin_step` on, a tensor with `min_elements` or more is compressed. Each rank
+    adds its own velocity to a residual, and sends only the residual's largest elements. The share
+    that it keeps back goes through `sparsity` over `rampup_step` steps. `clip_norm` clips each
+    smaller tensor's mean gradient, and a compressed one's own to √ranks times that.
+
+    The state is whole on each rank, so the options of sharding are refused, as is `max_grad_norm`.
+    """
+
+    rule = RULES["DgcMomentum"]
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float,
+        *,
+        momentum: float = 0.9,
+        nesterov: bool = False,
+        weight_decay: float = 0.0,
+        rampup_begin_step: int = 0,
+        rampup_step: int = 1,
+        sparsity: Sequence[float] = (0.999,),
+        clip_norm: float | None = None,
+        min_elements: int = 16384,
+        **common: Unpack[CommonOptions],
+    ) -> None:
+        fixed: Any = {"shard_ranks": 1, "stage": 1, "overlap": False, "hierarchical": False}
+        fixed |= {"max_grad_norm": None, "clip_after_reduce": True, "average": True}
+        with Calls(common.get("comm"), common.get("model_comm")).constructing():
+            for name, value in fixed.items():
+                if (given := common.get(name, value)) is not None and given != value:
+                    raise ValueError(f"{name} must be {value} for DgcMomentum, not {given!r:.80}")
+            self.ramp = Ramp(rampup_begin_step, rampup_step, sparsity, clip_norm, min_elements)
+        options = self.rule.named(lr, momentum, nesterov, weight_decay)
+        super().__init__(params, options, **common | fixed)

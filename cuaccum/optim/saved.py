@@ -98,6 +98,9 @@ def state_dict(state: State) -> dict[str, Any]:
         found = describe(state)
         for tensor, entry in enumerate(found["parameters"].values()):
             for field in state.fields(tensor) if entry["has_state"] else ():
+                if state.is_private(field):
+                    entry[field] = state.of_each_rank(tensor, field)
+                    continue
                 entry[field] = np.asarray(backend.download(state.whole(tensor, field)), order="C")
     return found
 
@@ -111,7 +114,7 @@ def load_state_dict(state: State, given: Mapping[str, Any]) -> None:
         names = saved.keys
         sources = {
             tensor: {
-                field: _array(saved.entries[tensor], field, f"parameter {names[tensor]!r}")
+                field: _array(state, saved.entries[tensor], field, f"parameter {names[tensor]!r}")
                 for field in state.fields(tensor)
             }
             for tensor in saved.with_state
@@ -341,12 +344,20 @@ def _match_scaler(scaler: LossScaler | None, saved: Any) -> dict[str, Any] | Non
         return {"scale": scale, **{k: item(saved, k, "it", int) for k in STREAKS}, **checked}
 
 
-def _array(entry: Mapping[str, Any], field: str, label: str) -> arrays.View:
-    value = item(entry, field, f"saved {label}")
+def _array(state: State, entry: Mapping[str, Any], field: str, label: str) -> arrays.View:
+    value, stacked = item(entry, field, f"saved {label}"), int(state.is_private(field))
     with _as_damage(f"saved {label}"):
         found = typed_view(field, value, (FLOAT32,), written=False)
-        if found.array.shape != (shape := tuple(entry["shape"])):
+        shape = (
+            *(max(n, 1) for n in found.array.shape[:stacked] or [1] * stacked),
+            *entry["shape"],
+        )
+        if found.array.shape != shape:
             raise ValueError(f"{field} has shape {found.array.shape}, but must be {shape}")
+    if stacked:
+        return found._replace(
+            array=state.own_copy(len(found.array), lambda rank: found.array[rank, ...])
+        )
     return found
 
 

@@ -1,6 +1,6 @@
 """All that an optimizer knows, as named fields of which a rank holds a piece."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -49,10 +49,13 @@ class State:
         groups: Groups,
         topology: Topology,
         scaler: LossScaler | None,
-        window: int,
+        sums: Sums,
+        large: int = 0,
     ) -> None:
+        """Tensors with `large` elements or more share no bucket with smaller ones."""
         self.backend, self.rule, self.topology = backend, rule, topology
-        self.groups, self.scaler, self.sums = groups, scaler, Sums(window)
+        self.groups, self.scaler, self.sums = groups, scaler, sums
+        self._large = large
         self.parameters: list[Parameter] = []
         self.pieces: dict[int, Piece] = {}
         self.counts = backend.zeros(1, np.dtype(np.int64))  # updates in all, then of each tensor
@@ -71,6 +74,8 @@ class State:
         comes between. Unless the call `mends` it, a state that is half changed is refused.
         """
         with SignalsHeld(), self.sums.lock:
+            if collective and self.sums.in_round:
+                raise RuntimeError(f"{name} cannot be called inside reducing")
             if self._acting:  # an adapter's call is making ours
                 if self._torn and not mends:  # or a second Ctrl-C's handler is, inside a change
                     self._refuse_if_unsound(name, mends)
@@ -152,8 +157,10 @@ class State:
             self.sums.thawed = False
 
     def _allocate(self, weights: dict[int, Array]) -> tuple[list[buckets.Bucket], dict[int, Piece]]:
-        shards, pieces = self.topology.shards, {}
-        new = buckets.allocate(self.backend, weights, shards.rank, shards.size)
+        new, pieces = [], {}
+        for large in True, False:
+            kind = {i: w for i, w in weights.items() if (w.size >= self._large) == large}
+            new += buckets.allocate(self.backend, kind, self.topology) if kind else []
         for bucket in new:
             memory = {
                 name: self.backend.zeros(len(extent(name, range(len(bucket.own)))), dtype)
@@ -167,19 +174,22 @@ class State:
                     name: _part(array, name, range(kept, kept + size))
                     for name, array in memory.items()
                 }
-                fields[WEIGHT], grad = member.weights[part], bucket.whole[at : at + size]
+                fields[WEIGHT], grad = member.weights[part], bucket.sum[kept : kept + size]
                 pieces[member.tensor] = Piece(part.start, part.stop, grad, fields)
         self._copy_masters(list(pieces.values()))
         return new, pieces
 
     def _install(self, new: list[buckets.Bucket], pieces: dict[int, Piece]) -> None:
         for bucket in new:
-            for tensor, offset, weights in bucket.members:
-                home = bucket.whole[offset : offset + weights.size]
+            for tensor, offset, weights in bucket.members if bucket.whole is not None else ():
+                home = bucket.whole[offset : offset + weights.size]  # type: ignore[index]
                 self.sums.move(tensor, self.backend, arrays.shaped_like(home, self.weight(tensor)))
         self.sums.buckets += new
         self.pieces |= pieces
         self.version += 1
+        if self.sums.traffic:
+            with self.changing("an allocation"):
+                self.sums.traffic.take_on(self.backend)
 
     def _copy_masters(self, pieces: Sequence[Piece]) -> None:
         """Those that are not remainders."""
@@ -266,6 +276,27 @@ class State:
             self.topology.shards.all_reduce(whole.view(np.int32))  # as integers, to keep every bit
         return arrays.shaped_like(whole, weight)
 
+    def of_each_rank(self, tensor: int, field: str) -> Array:
+        """Collective. On the host, a private field of every rank, stacked."""
+        comm, own = self.topology.comm, self.whole(tensor, field)
+        stack = self.backend.zeros((comm.size, *own.shape), FLOAT32)
+        stack[comm.rank] = own
+        if own.size:
+            comm.all_gather(stack.reshape(-1).view(np.uint8))
+        return self.backend.download(stack)
+
+    def is_private(self, field: str) -> bool:
+        return self.rule.private and field in self.rule.states
+
+    def own_copy(self, copies: int, read: Callable[[int], Array]) -> Array:
+        """Of a private field that so many ranks saved. For other ranks it is their mean, which
+        keeps the update that they had pending.
+        """
+        if copies == self.topology.comm.size:
+            return read(self.topology.comm.rank)
+        total: Any = sum(read(rank).astype(np.float64) for rank in range(copies))
+        return np.asarray(total / copies, FLOAT32)
+
     def refuse_if_superseded(self) -> None:
         if self.sums.superseded:
             raise RuntimeError("a newer optimizer has taken over parameters of this one")
@@ -277,12 +308,19 @@ class State:
                 "waits in a WeightGradStore: drain() or clear() the store first"
             )
 
-    def refuse_torn_sums(self) -> None:
+    def unsound_sum(self) -> str | None:
+        """Why the sums are not the gradients, if they are not."""
         for tensor, cause in self.sums.torn.items():
-            raise RuntimeError(
+            return (
                 f"cannot update, as a gradient of {self.parameters[tensor]} {cause}: call "
                 "zero_grad(), and run the micro-batches again"
             )
+        if self.sums.traffic and (late := self.sums.traffic.late()) is not None:
+            return (
+                f"cannot update, as a gradient of {self.parameters[late]} was written after its "
+                "bucket had left: on every rank, follow that write with another opt.reducing()"
+            )
+        return None
 
     def refuse_inside_window(self, action: str) -> None:
         if self.sums.calls:

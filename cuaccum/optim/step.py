@@ -14,6 +14,7 @@ from cuaccum.dist.topology import Topology
 from cuaccum.grads.exchange import Local
 from cuaccum.optim.result import DISAGREEMENT, OutcomeSlots, StepResult
 from cuaccum.optim.scaler import LossScaler
+from cuaccum.optim.sparse import Compressor
 from cuaccum.rules import Rule
 from cuaccum.tables import (
     CHECKSUM,
@@ -96,7 +97,9 @@ class Step:
         exchange: Local,
         slots: OutcomeSlots,
         gradients: Mapping[int, Any],
+        compressor: Compressor | None = None,
     ) -> None:
+        self.compressor = compressor
         self._backend, self._topology, self._exchange = backend, topology, exchange
         self._arrays, self._slots = arrays, slots
         self._largest_norm = _LARGEST_SQUARABLE if rule.squares else math.inf
@@ -120,7 +123,7 @@ class Step:
         All that cannot be done again happens inside `changing`. If `reduced`, a framework has
         already given every rank the gradient of them all.
         """
-        slot, result = self._slots.take(policy.has_norm)
+        slot, result = self._slots.take(policy.has_norm and not self.compressor)
         decision = _decision(multiplier, policy, slot)
         decision["largest_norm"] = self._largest_norm
         with self._topology.stepping(self._backend), changing():
@@ -143,15 +146,19 @@ class Step:
             whole = self._unconfirmed and not self._backend.capturing()
             decision["fingerprint"] = self._exchange.fingerprint(self._arrays.counts, whole)
             decision["checksum_weight"] = topology.checksum_weight
-        for _ in self._exchange.rounds(used, totals, reduced):
+        stays = self.compressor.skips_reduction if self.compressor else lambda _: reduced
+        for _ in self._exchange.reduce(totals, stays):
             self._kernels.measure(used, which if policy.has_norm else Measure.NONE, decision)
             topology.sum_totals(totals)
         topology.sum_over_model(totals)
         self._kernels.decide(decision)
-        self._kernels.update(topology.sum_norms if topology.splits_tensors else None)
+        if self.compressor:
+            self.compressor.update(self._kernels, self._exchange.is_agreed)
+        else:
+            self._kernels.update(topology.sum_norms if topology.splits_tensors else None)
         self._exchange.gather(totals)
         if self._backend.capturing():
-            self._backend.keep_until_done((self._arrays, self._own_clip, self._exchange.narrow))
+            self._backend.keep_until_done((self._arrays, self._own_clip))
 
     def report_disagreement(self, mailbox: Array) -> None:
         """Raise for this step or, where the host must not wait to look, for an earlier one.

@@ -79,3 +79,15 @@ struct DecayedAdagrad : Equations {  // beta2 is the decay
     return rate * (g / (sqrtf(m) + h.eps));
   }
 };
+
+// m is the velocity. Where a tensor is compressed, v collects the updates that have yet to be sent.
+struct DgcMomentum : Equations {
+  static __device__ void advance(H h, float rate, float g, float p, float& m, float& v) {
+    g += h.weight_decay * p;
+    m = h.compressed && h.nesterov ? h.beta1 * (m + g) : h.beta1 * m + g;
+    if (h.compressed) v += h.nesterov ? m + g : m;
+  }
+  static __device__ float descent(H h, float rate, float g, float p, float m, float v) {
+    return h.compressed ? 0.0f : SGD::descent(h, rate, g, p, m, v);
+  }
+};

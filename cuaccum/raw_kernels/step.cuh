@@ -28,7 +28,7 @@ struct Coefficients {
   float nesterov, always_adapt, trust_clip, use_master_param_norm;
   float decoupled_decay, dampening, maximize, amsgrad;
   float one_minus_beta1, one_minus_beta2, correction1, correction2, inflow;
-  float grad_factor1, grad_factor2, active;
+  float grad_factor1, grad_factor2, active, compressed;
   u32 seed;
 };
 

@@ -1,7 +1,7 @@
 """What a tape does whatever its ops are: it records them, and runs their derivatives."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,7 +11,7 @@ from cuaccum.arguments import Arguments, as_fp32, copied, expect_shape, flag
 from cuaccum.arrays import BOOL, FLOAT32, FLOAT64, FLOATS, INTEGERS, Array, Dtype
 from cuaccum.backend import Backend
 from cuaccum.grads.deferred import WeightGradStore
-from cuaccum.grads.parameter import Parameter, locked, tear
+from cuaccum.grads.parameter import Parameter, locked, report_progress, tear
 from cuaccum.grads.sums import Sums
 from cuaccum.signals import SignalsHeld
 from cuaccum.tape.saved import Saved
@@ -33,6 +33,9 @@ class Recorder:
         self._stores: list[WeightGradStore] = []  # holds one during a split backward
         self._backend: Backend | None = None
         self._weights: dict[Parameter, tuple[Sums, int]] = {}  # and their step counts
+        self._first_records: dict[
+            tuple[Sums, int], int
+        ] = {}  # the earliest that may write each sum
         self._watched: list[Node] = []
         self._saved = Saved(copy if copy is None else flag("copy", copy))
         self._lock = threading.RLock()
@@ -79,6 +82,7 @@ class Recorder:
         if ndim not in (None, array.ndim):
             raise ValueError(f"{name} has shape {array.shape}, but must be {ndim}-D")
         self._weights.setdefault(parameter, (sums, sums.steps))
+        self._first_records.setdefault((sums, parameter.index), len(self._records))
         return array
 
     def _keep(self, backend: Backend, name: str, given: Any, array: Array) -> Any:
@@ -194,6 +198,11 @@ class Recorder:
                 start = backend.cast(start, FLOAT32) * as_fp32(backend, scale)
                 self._unwind(backend, node, start, store)
 
+    def may_write(self, sums: Sums, indexes: Collection[int]) -> bool:
+        """Whether the backward pass may yet add to one of these sums."""
+        first, left = self._first_records, len(self._records)
+        return not self._finished or any(first.get((sums, i), left) < left for i in indexes)
+
     def _refuse_if_stale(self) -> None:
         for parameter, (sums, steps) in self._weights.items():
             parameter.refuse_if_moved()
@@ -206,6 +215,7 @@ class Recorder:
         self, backend: Backend, node: Node, start: Array, store: WeightGradStore | None
     ) -> None:
         self._finished, written = True, False
+        listening = {p.sums: p for p in self._weights if p.sums.in_round}.values()
         try:
             self._stores += [] if store is None else [store]
             self._saved.clear()
@@ -216,6 +226,7 @@ class Recorder:
                 if dy is not None:
                     written |= writes
                     derive(dy)
+                report_progress(listening)
         except BaseException:
             if written:
                 tear(*self._weights)

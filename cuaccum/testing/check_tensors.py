@@ -161,3 +161,19 @@ def compact_step(backend: Backend, rule: str, state_dtype: str) -> Iterator[str]
         limit = (0.03 if state_dtype == "int8" else 0.008) * move
         expect(f"the error of master {i}", _norm([master - want]), 0, limit)
         expect(f"weight {i}", weight.read(f"weight {i}"), master.astype(weight.array.dtype))
+
+
+def top_k(backend: Backend) -> Iterator[str]:
+    """With no momentum, DgcMomentum's first step applies just the largest of the gradient."""
+    hosts = [host.astype(FLOAT32) for host in _tensors(backend, 0)]
+    for name, grads in ("distinct values", hosts), ("ties", [np.rint(4 * h) for h in hosts]):
+        yield name
+        weights = _placed(backend, [0 * host for host in hosts])
+        params = [ca.Parameter(weight.array) for weight in weights]
+        optimizer = ca.DgcMomentum(params, 1.0, momentum=0.0, sparsity=[0.875], min_elements=1)
+        ca.accumulate(params, _arrays(_placed(backend, grads)))
+        optimizer.step()
+        for i, (weight, grad) in enumerate(zip(weights, grads, strict=True)):
+            want = -grad
+            want[np.argsort(-abs(grad), kind="stable")[max(1, grad.size // 8) :]] = 0
+            expect(f"weight {i}", weight.read(f"weight {i}"), want)

@@ -72,6 +72,11 @@ class Optimizer(torch.optim.Optimizer):
             options["betas"] = _betas(options["betas"])
         self._start(common)
         with Calls(common.get("comm"), common.get("model_comm")).constructing():
+            if common.get("stage", 1) != 1 or common.get("overlap"):
+                raise ValueError(
+                    "stage=2 and overlap are for cuaccum's own tape. In torch, fully_shard shards "
+                    "the gradients, and it and DDP reduce them during backward"
+                )
             super().__init__(params, *args, **options)
             for group in self.param_groups:
                 _tidy(group)

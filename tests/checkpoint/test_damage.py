@@ -81,7 +81,7 @@ def test_damage_anywhere_in_the_index_is_found(folder):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"format": "cuaccum-checkpoint", "version": 2}', "version 2.*newer"),
+        ('{"format": "cuaccum-checkpoint", "version": 3}', "version 3.*newer"),
         ('{"format": "other"}', "not the index of a cuaccum checkpoint"),
         ("[]", "no 'format'"),
         ("version https://git-lfs.github.com/spec/v1", "not JSON"),

@@ -9,10 +9,10 @@ from safetensors.numpy import load_file
 
 import cuaccum as ca
 from cuaccum.checkpoint import reading
-from cuaccum.grads import buckets
 from tests.checkpoint.faults import watched
 from tests.checkpoint.runs import Run
 from tests.checkpoint.threads import on_ranks
+from tests.support import default_bucket
 
 pytestmark = pytest.mark.usefixtures("small_files")
 
@@ -55,7 +55,7 @@ def test_state_is_not_saved_by_shard(tmp_path):
 @pytest.mark.parametrize("bucket", [64, 1 << 24])
 @pytest.mark.parametrize(("savers", "shard_ranks"), [(1, 1), (3, 3), (4, 2), (2, 1)])
 def test_any_number_of_ranks_loads_any_save(tmp_path, monkeypatch, bucket, savers, shard_ranks):
-    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", bucket)
+    default_bucket(monkeypatch, bucket)
     saved = saved_by(savers, tmp_path, shard_ranks=shard_ranks)
     assert loaded_by(1, tmp_path) == [saved]
     assert loaded_by(2, tmp_path) == [saved] * 2

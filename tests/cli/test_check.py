@@ -25,7 +25,7 @@ def run(monkeypatch, capsys):
 def test_the_cpu_passes(run):
     status, printed = run("--device", "cpu")
     assert status == 0, printed
-    assert "15 of 15 checks passed" in printed
+    assert "19 of 19 checks passed" in printed
 
 
 def test_every_rule_has_a_check():

@@ -30,6 +30,7 @@ def variants():
         *(("step_measure.cu", {"USED_WORDS": step.used_words(n)}) for n in (1, MAX_TENSORS)),
         *(("step_update.cu", step.rule_macros(rule)) for rule in RULES.values()),
         ("step_decide.cu", {}),
+        ("step_sparse.cu", {}),
         *(("scatter_rows.cu", {"ROW_DTYPE": code}) for code in range(3)),
     ]
     found = [(name, defines, 75, None) for name, defines in everywhere]

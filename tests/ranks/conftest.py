@@ -8,8 +8,8 @@ import os
 
 import pytest
 
-from cuaccum.grads import buckets
 from tests.ranks.worlds import TRANSPORT, Processes, Simulated
+from tests.support import default_bucket
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
@@ -46,8 +46,8 @@ def four(world):
 
 @pytest.fixture
 def small_buckets(monkeypatch):
-    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", 768)
-    return buckets.BUCKET_ELEMENTS
+    default_bucket(monkeypatch, 768)
+    return 768
 
 
 @pytest.fixture

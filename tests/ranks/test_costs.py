@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import cuaccum as ca
-from cuaccum.grads import buckets
 from tests.ranks.costs import Counted, Metered, sent_bytes, state_bytes
-from tests.support import BF16, FP32, Prescaled, give, parameter
+from tests.support import BF16, FP32, Prescaled, default_bucket, give, parameter
 
 PARAMETERS = 64 * 12 * 1000  # no padding on 2, 3 or 4 ranks
 SMALL_MESSAGES = 2 * 8400  # the norms and flags, which a rank sends to two others at most
@@ -96,7 +95,7 @@ def test_traffic_is_as_the_formula_says(world, options):
 
 def test_memory_is_as_the_formula_says(world, monkeypatch):
     ranks = world(3, nccl=False)
-    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", PARAMETERS // 10)
+    default_bucket(monkeypatch, PARAMETERS // 10)
 
     def rank(comm):
         p = ca.Parameter(weights[comm.rank])

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import cuaccum as ca
-from cuaccum.grads import buckets
 from tests.ranks.test_agreement import build, refused
 from tests.ranks.test_calls import Run, fail_once_at
 from tests.ranks.test_costs import assert_traffic
@@ -21,7 +20,7 @@ from tests.ranks.training import (
     reference,
     summed,
 )
-from tests.support import Prescaled
+from tests.support import Prescaled, default_bucket
 
 pytestmark = pytest.mark.usefixtures("small_buckets")
 
@@ -138,7 +137,7 @@ def test_a_model_comm_that_cannot_give_one_norm_is_refused(four):
 
 @pytest.mark.parametrize("hierarchical", [False, True])
 def test_traffic_of_two_copies_is_as_the_formula_says(world, monkeypatch, hierarchical):
-    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", 1 << 18)
+    default_bucket(monkeypatch, 1 << 18)
     assert_traffic(world(4, nccl=False), shard_ranks=2, hierarchical=hierarchical)
 
 

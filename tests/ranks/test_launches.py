@@ -9,21 +9,15 @@ import pytest
 from tests.ranks.worlds import launch, mpiexec, pass_on_every_rank, torchrun
 
 HERE = Path(__file__).parent
-ANY_SIZE = [
-    "collectives",
-    "step",
-    "agreement",
-    "calls",
-    "weights",
-    "checkpoints",
-    "costs",
-    "compact",
-]
+ANY_SIZE = ["collectives", "step", "agreement", "calls", "weights", "checkpoints", "costs"]
+ANY_SIZE += ["compact", "rounds", "dgc"]
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_under_mpi(size, tmp_path):
-    files = [HERE / f"test_{name}.py" for name in ANY_SIZE + ["grids"] * (size == 4)]
+    files = [
+        HERE / f"test_{name}.py" for name in ANY_SIZE + ["grids", "dgc_examples"] * (size == 4)
+    ]
     pass_on_every_rank([*mpiexec(size), "-m", "mpi4py"], size, "mpi", files, tmp_path)
 
 

@@ -85,3 +85,16 @@ def test_the_benchmark_verifies_its_contestants_and_counts_their_state():
     assert float(fp32[2]) == pytest.approx(8 * count / 2e6, abs=0.06)
     assert float(bf16[2]) < float(bf16[3])
     assert re.search(r"^\| AdamW .*$", output, re.MULTILINE)[0] in PAGE
+
+
+def test_the_benchmark_of_rounds_trains_the_demo_at_stage_2_and_with_dgc():
+    command = *mpiexec(2), "-m", "benchmarks.rounds", "--width=64", "--layers=3", "--rounds=1"
+    status, output = launch(*command)
+    assert status == 0, output
+    assert len(re.findall(r"^2 +yes .*%$", output, re.MULTILINE)) == 1
+    status, output = launch(*command, "--dgc", "--steps=8")
+    assert status == 0, output
+    rows = re.findall(r"^--\S+ +(\S+) +(\d+)$", output, re.MULTILINE)
+    (first, second, dense, sparse) = ([float(x) for x in row] for row in rows)
+    assert second[0] == pytest.approx(first[0], abs=0.01)
+    assert sparse[1] < dense[1] / 5

@@ -44,8 +44,11 @@ class Processes:
 class _QueueChannel:
     piece_bytes = 1 << 14
 
-    def __init__(self, queues, rank):
-        self._queues, self._rank = queues, rank
+    def __init__(self, lanes, rank):
+        (self._queues, *self._other_lanes), self._rank = lanes, rank
+
+    def aside(self):
+        return _QueueChannel(self._other_lanes, self._rank)
 
     def exchange(self, send, receive):
         if send:
@@ -61,7 +64,7 @@ class Simulated:
 
     def __init__(self, sim, size, nccl=True):
         self.device, self.size = sim, size
-        queues = {pair: queue.SimpleQueue() for pair in np.ndindex(size, size)}
+        queues = [{pair: queue.SimpleQueue() for pair in np.ndindex(size, size)} for _ in range(2)]
 
         def connect(rank):
             comm = HostCommunicator(_QueueChannel(queues, rank), range(size), rank)
