@@ -1,5 +1,6 @@
 """Weight and bias gradients. Each contestant's first sum is checked against one in fp64."""
 
+import ctypes
 from statistics import geometric_mean
 
 import numpy as np
@@ -7,8 +8,16 @@ import torch
 
 import cuaccum as ca
 from benchmarks.harness import Result, busy_neighbour, race
+from cuaccum.cpu import amx
 
-SHAPES = (64, 1024, 4096), (512, 1024, 4096), (2048, 1024, 1024)  # rows, inputs, outputs
+# Rows, inputs and outputs.
+SHAPES = (
+    (64, 1024, 4096),
+    (512, 1024, 4096),
+    (1000, 777, 1531),
+    (2048, 1024, 1024),
+    (4096, 768, 3072),
+)
 
 
 def _operands(rows, inputs, outputs, dtype):
@@ -16,34 +25,59 @@ def _operands(rows, inputs, outputs, dtype):
     return [torch.randn(rows, n, generator=generator).to(dtype) for n in (inputs, outputs)]
 
 
-def _check(x, dy, dweight, dbias):
-    np.testing.assert_allclose(dweight, x.double().T @ dy.double(), rtol=0, atol=1e-6 * len(x))
-    np.testing.assert_allclose(dbias, dy.double().sum(0), rtol=0, atol=1e-6 * len(x))
+def _check(x, dy, dweight, dbias, rounded=False):
+    for found, exact in (dweight, x.double().T @ dy.double()), (dbias, dy.double().sum(0)):
+        np.testing.assert_allclose(found, exact, rtol=2**-7 * rounded, atol=1e-6 * len(x))
 
 
-def _torch_grad_add(x, dy, dweight, dbias):
+def _upcast(x, dy, dweight, dbias):
     wide = dy.float()
     dweight.addmm_(x.float().T, wide)
     dbias += wide.sum(0)
 
 
+def _in_bf16(x, dy, dweight, dbias):
+    """What autograd does. It rounds the product, which the others do not."""
+    dweight += x.T @ dy
+    dbias += dy.sum(0)
+
+
+def _mkl(x, dy, dweight, dbias):
+    row_major, plain, transposed, one = 101, 111, 112, ctypes.c_float(1)
+    (rows, inputs), outputs = x.shape, dy.size(1)
+    a, b, c = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, dy, dweight))
+    sizes = inputs, outputs, rows
+    _MKL(row_major, transposed, plain, *sizes, one, a, inputs, b, outputs, one, c, outputs)
+    dbias += dy.sum(0, dtype=torch.float32)
+
+
+_MKL = getattr(ctypes.CDLL(torch._C.__file__), "cblas_gemm_bf16bf16f32", None)
+PEERS = {"torch: upcast, addmm_": _upcast, "torch: bf16 product, add": _in_bf16}
+PEERS |= {"MKL's bf16 into fp32": _mkl} if _MKL else {}
+
+
 def _checked(grad_add, shape, dtype=torch.bfloat16):
     arguments = *_operands(*shape, dtype), torch.zeros(shape[1:]), torch.zeros(shape[2])
     grad_add(*arguments)
-    _check(*arguments)
+    _check(*arguments, rounded=grad_add is _in_bf16)
     return lambda: grad_add(*arguments)
 
 
 def _beside_torch(shape, note=""):
-    seconds = race(_checked(ca.linear_grad_add, shape), _checked(_torch_grad_add, shape), rounds=15)
-    work = "grad-add, bf16, {} rows, {} x {}".format(*shape) + note
-    return Result(work, "torch: upcast, addmm_, sum", *seconds)
+    contestants = (_checked(grad_add, shape) for grad_add in (ca.linear_grad_add, *PEERS.values()))
+    ours, *theirs = race(*contestants, rounds=11)
+    seconds, peer = min(zip(theirs, PEERS, strict=True))
+    return Result("grad-add, bf16, {} rows, {} x {}".format(*shape) + note, peer, ours, seconds)
 
 
 def grad_add():
     results = [_beside_torch(shape) for shape in SHAPES]
     means = geometric_mean(r.ours for r in results), geometric_mean(r.theirs for r in results)
-    return [*results, Result("grad-add, bf16, geometric mean", results[0].peer, *means, 0.95)]
+    target = 1.5 if amx.is_usable() else 1.0
+    return [
+        *results,
+        Result("grad-add, bf16, geometric mean", "torch's fastest route", *means, target),
+    ]
 
 
 def busy_grad_add():

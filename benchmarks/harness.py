@@ -64,7 +64,11 @@ def processor():
     facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
     flags = facts.get("flags", "").split()
     vectors = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else platform.machine()
-    return f"{facts.get('model name') or platform.processor()}, {os.cpu_count()} cores, {vectors}"
+    names = {"amx_bf16": "AMX", "avx512_bf16": "AVX-512 BF16", "bf16": "Arm BF16"}
+    flags += facts.get("Features", "").split()
+    bf16 = next((name for flag, name in names.items() if flag in flags), "no bf16 instructions")
+    name = facts.get("model name") or platform.processor()
+    return f"{name}, {os.cpu_count()} cores, {vectors}, {bf16}"
 
 
 def print_machine(*packages):

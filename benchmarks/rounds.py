@@ -60,7 +60,7 @@ class Training:
         self.comm, self.every, self.times = comm, options["stage"] == 2, []
 
     def step(self, micro_batches=2):
-        """Notes the seconds of the step, of its last backward pass with its round, and of a bare one."""
+        """Notes the seconds of the step, and of its last and first backward passes."""
         self.comm.gather_objects(None)
         start, passes = time.perf_counter(), []
         for micro_batch in range(micro_batches):

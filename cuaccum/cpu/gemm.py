@@ -17,29 +17,32 @@ from typing import Any
 
 import numpy as np
 
-from cuaccum.arrays import DTYPE_CODES, Dtype, address
+from cuaccum.arrays import BFLOAT16, DTYPE_CODES, Dtype, address
 from cuaccum.backend import Backend
-from cuaccum.cpu import threads
+from cuaccum.cpu import amx, threads
 from cuaccum.cpu.atomics import fetch_add
 from cuaccum.cpu.convert import convert_run
-from cuaccum.cpu.jit import inlined, kernel, subroutine
+from cuaccum.cpu.jit import inlined, kernel
 from cuaccum.cpu.lanes import LANES, repeat
-from cuaccum.cpu.memory import FLOAT32, load_fp32, pointer_to, prefetch, store_fp32
-from cuaccum.cpu.packing import pack, rows_per_line
+from cuaccum.cpu.memory import FLOAT32, load_fp32, pointer_to
+from cuaccum.cpu.packing import pack
 from cuaccum.cpu.sharing import share, this_call
-from cuaccum.cpu.tiles import LINE, SPAN, multiply_tiles, tiles_at_once, unpair
+from cuaccum.cpu.tiles import LINE, SPAN, unpair
+from cuaccum.cpu.vectors import Vectors, add_line, multiply, rows_per_line
 from cuaccum.tables import OUTPUT_NUMBERS, TERM_NUMBERS, GradAdd
 
 PANEL = 256  # lines that are summed in registers before the sum is added to the matrix
 _BLOCK = 1 << 16  # elements of a packed operand that stay in the second-level cache
+_AMX_BLOCK = 1 << 18  # its processors have 2 MB of that, and packing costs it relatively more
 _MAX_WIDTH = 1024
 _MAX_HEIGHT = 512
 _SLACK = LANES + 1  # lines after a strip: a transposed tile may overrun, and strips must not alias
 
 _LEFT_BYTES = 4 * _MAX_HEIGHT * (PANEL + _SLACK)
-_RIGHT_BYTES = 4 * (_BLOCK + _MAX_WIDTH * _SLACK)
+_RIGHT_BYTES = 4 * (_AMX_BLOCK + _MAX_WIDTH * _SLACK)
 _SUMS_BYTES = 4 * _MAX_HEIGHT * (_MAX_WIDTH + LANES)  # a 16-bit block, until it is rounded
-_WORKSPACE_BYTES = LANES * LINE + _LEFT_BYTES + _RIGHT_BYTES + _SUMS_BYTES
+_ROOM_BYTES = 4 * amx.TILE  # for a unit's own use, and for packing
+_WORKSPACE_BYTES = _ROOM_BYTES + _LEFT_BYTES + _RIGHT_BYTES + _SUMS_BYTES
 _LEFT, _RIGHT = 0, 1
 _JOB_HEADER, _CALL_HEADER = 6, 5 + OUTPUT_NUMBERS  # the words before the terms' own
 
@@ -57,11 +60,6 @@ def _corner(job: Any, call: Any, term: int, side: int, row: int, column: int) ->
 
 
 @inlined
-def _add_line(out: int, count: int, values: Any, overwrite: bool) -> None:
-    store_fp32(out, count, values if overwrite else load_fp32(out, count) + values)
-
-
-@inlined
 def _add_column_sums(
     out: int, packed: int, strip: int, depth: int, columns: int, overwrite: bool, paired: bool
 ) -> None:
@@ -71,50 +69,22 @@ def _add_column_sums(
             line = load_fp32(packed + row * LINE, LANES)
             first, second = unpair(line)
             sums = sums + (first + second if paired else line)
-        _add_line(out + 4 * column, min(LANES, columns - column), sums, overwrite)
+        add_line(out + 4 * column, min(LANES, columns - column), sums, overwrite)
         packed += strip
 
 
-@subroutine
-def _multiply(
-    block: Any, packed: Any, tile: int, depth: int, overwrite: bool, paired: bool
-) -> None:
-    (out, pitch, height, width), (left, first_right, strip) = block, packed
-    for top in range(0, height, LANES):
-        side, rows = 0, min(LANES, height - top)
-        while side < width:
-            corner, columns = out + top * pitch + 4 * side, min(LANES, width - side)
-            whole = rows == LANES and columns == LANES
-            count = tiles_at_once() if whole and width - side >= tiles_at_once() * LANES else 1
-            right, side = first_right + side // LANES * strip, side + count * LANES
-            following = corner + count * LINE if side < width else out + (top + LANES) * pitch
-            for row in range(LANES):
-                for i in range(1, 1 + tiles_at_once()):
-                    prefetch(following + row * pitch + i * LINE - 4)
-            target, step = (corner, pitch) if whole else (tile, LINE)
-            operands = target, step, left, right, strip, depth, overwrite or not whole
-            multiply_tiles(operands, count, paired)
-            for row in range(0 if whole else rows):
-                values = load_fp32(tile + row * LINE, LANES)
-                _add_line(corner + row * pitch, columns, values, overwrite)
-        left += strip
-
-
-@kernel
-def _add_blocks(team: int, job_at: int, call_at: int) -> None:
-    if team:
-        share(team, this_call())
-        return
+@inlined
+def add_blocks(unit: Vectors, job_at: int, call_at: int) -> None:
     job, call = pointer_to(job_at, np.int64), pointer_to(call_at, np.int64)
     dtype, matrix_dtype, bias_of_left, height, width = job[0], job[1], job[2], job[3], job[4]
     workspaces, block_height, block_width = call[2], call[3], call[4]
     matrix, overwrite_matrix, bias, overwrite_bias = call[5], call[6] != 0, call[7], call[8] != 0
-    per_line, all_lines = rows_per_line(dtype), 0
+    per_line, all_lines = rows_per_line(unit, dtype), 0
     for term in range(job[5]):
         all_lines += -(-_rows(call, term) // per_line)
     paired = per_line == 2
     tile = workspaces + fetch_add(call, 1, 1) * _WORKSPACE_BYTES
-    left = tile + LANES * LINE
+    left = tile + _ROOM_BYTES
     right, strip = left + _LEFT_BYTES, (min(PANEL, all_lines) + _SLACK) * LINE
     across = (width + block_width - 1) // block_width
     while True:
@@ -140,9 +110,9 @@ def _add_blocks(team: int, job_at: int, call_at: int) -> None:
                     filled * LINE,
                 )
                 source = _corner(job, call, term, _LEFT, taken, top)
-                pack(left + at, strip, tile, source, dtype, rows, tall)
+                pack(unit, left + at, strip, tile, source, dtype, rows, tall)
                 source = _corner(job, call, term, _RIGHT, taken, side)
-                pack(right + at, strip, tile, source, dtype, rows, wide)
+                pack(unit, right + at, strip, tile, source, dtype, rows, wide)
                 filled, taken = filled - (-rows // per_line), taken + rows
                 if taken == _rows(call, term):
                     term, taken = term + 1, 0
@@ -150,13 +120,32 @@ def _add_blocks(team: int, job_at: int, call_at: int) -> None:
                 first, packed, count = (top, left, tall) if bias_of_left else (side, right, wide)
                 fresh = overwrite_bias and done == 0
                 _add_column_sums(bias + 4 * first, packed, strip, depth, count, fresh, paired)
-            _multiply(
-                block, (left, right, strip), tile, depth, overwrite_matrix and done == 0, paired
-            )
+            how = overwrite_matrix and done == 0, paired
+            multiply(unit, block, (left, right, strip), tile, depth, how)
         for row in range(0 if matrix_dtype == FLOAT32 else tall):
             convert_run(
                 narrow + 2 * row * width, matrix_dtype, sums + row * block[1], FLOAT32, 0, wide
             )
+
+
+_VECTORS, _AMX = Vectors(), amx.Amx()
+
+
+@kernel
+def on_vectors(team: int, job_at: int, call_at: int) -> None:
+    if team:
+        share(team, this_call())
+        return
+    add_blocks(_VECTORS, job_at, call_at)
+
+
+@kernel
+def on_amx(team: int, job_at: int, call_at: int) -> None:
+    """A kernel of its own, as a cached one outlives the process that Linux allowed to use AMX."""
+    if team:
+        share(team, this_call())
+        return
+    add_blocks(_AMX, job_at, call_at)
 
 
 class _Workspaces(threading.local):
@@ -170,9 +159,9 @@ class _Workspaces(threading.local):
 _workspaces = _Workspaces()
 
 
-def _block_shape(rows: int, height: int, width: int, workers: int) -> tuple[int, int]:
+def _block_shape(rows: int, height: int, width: int, workers: int, block: int) -> tuple[int, int]:
     """As large as the cache allows, but with a few blocks for each thread."""
-    limits = _MAX_HEIGHT, min(_MAX_WIDTH, _BLOCK // min(PANEL, rows))
+    limits = _MAX_HEIGHT, min(_MAX_WIDTH, block // min(PANEL, rows))
     tall, wide = -(-height // LANES) or 1, -(-width // (SPAN * LANES))  # in tiles, and in spans
     down, across = -(-tall // (limits[0] // LANES)), -(-wide // (limits[1] // (SPAN * LANES)))
     while workers > 1 and down * across < 2 * workers and (down < tall or across < wide):
@@ -184,10 +173,10 @@ def _block_shape(rows: int, height: int, width: int, workers: int) -> tuple[int,
 
 
 @lru_cache(4096)
-def _division(rows: int, height: int, width: int) -> tuple[int, int, int]:
+def _division(rows: int, height: int, width: int, block: int) -> tuple[int, int, int]:
     """The work, in a step's elements of about 32 multiply-adds each, and the blocks' shape."""
     work = (rows + LANES) * (height + LANES) * width // 32
-    return work, *_block_shape(rows, height, width, threads.workers_for(work))
+    return work, *_block_shape(rows, height, width, threads.workers_for(work), block)
 
 
 class Gemm:
@@ -196,6 +185,8 @@ class Gemm:
     def __init__(self, backend: Backend, dtype: Dtype, job: GradAdd, with_no_rows: Any) -> None:
         self._backend, self._with_no_rows = backend, with_no_rows
         self._height, self._width = 0 if job.matrix is None else job.p, job.q
+        has_tiles = dtype == BFLOAT16 and job.matrix is not None and amx.is_usable()
+        self._kernel, self._block = (on_amx, _AMX_BLOCK) if has_tiles else (on_vectors, _BLOCK)
         dtypes = DTYPE_CODES[dtype], FLOAT32 if job.matrix is None else DTYPE_CODES[job.matrix]
         header = *dtypes, job.bias_of_left, self._height, self._width, len(job.terms)
         self._job = array("q", (*header, *(stride for term in job.terms for stride in term)))
@@ -208,10 +199,10 @@ class Gemm:
         if not rows:
             self._with_no_rows(stream, numbers)
             return
-        work, tall, wide = _division(rows, self._height, self._width)
+        work, tall, wide = _division(rows, self._height, self._width, self._block)
         call = array("q", self._pack(_workspaces.start, tall, wide, *numbers))
         if work < threads.WORTH_SHARING:
-            _add_blocks(0, self._job_at, call.buffer_info()[0])
+            self._kernel(0, self._job_at, call.buffer_info()[0])
             return
         with self._backend.activated():
-            threads.run(work, _add_blocks, self._job_at, call.buffer_info()[0])
+            threads.run(work, self._kernel, self._job_at, call.buffer_info()[0])

@@ -64,3 +64,15 @@ def intrinsic(definition: Jitted) -> Jitted:
     """A part of kernels written in LLVM IR: `definition` returns a signature and an emitter."""
     defined: Jitted = extending.intrinsic(definition)
     return defined
+
+
+def by_class(name: str, choose: Callable[[Any], Jitted]) -> Jitted:
+    """In a kernel, `f(x, ...)` calls what `choose` gives for the class of x, a named tuple."""
+
+    def stub(*args: Any) -> Any:
+        raise NotImplementedError("only for use in a kernel")
+
+    stub.__qualname__ = name
+    overload = extending.overload(stub, strict=False, jit_options={"forceinline": True, **OPTIONS})
+    overload(lambda *args: choose(args[0].instance_class))
+    return stub

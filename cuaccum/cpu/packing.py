@@ -4,32 +4,28 @@ from typing import Any
 
 from cuaccum.cpu.jit import inlined, subroutine
 from cuaccum.cpu.lanes import LANES, Lanes, repeat
-from cuaccum.cpu.memory import BFLOAT16, FLOAT32, load, load_pairs, prefetch, store_fp32
-from cuaccum.cpu.tiles import LINE, pair, prefers_pairs, transpose_tile
+from cuaccum.cpu.memory import FLOAT32, load, load_pairs, prefetch, store_fp32
+from cuaccum.cpu.tiles import LINE, pair, transpose_tile
+from cuaccum.cpu.vectors import rows_per_line
 
 _AHEAD = 8  # rows between a prefetch and its use
 
 
 @inlined
-def rows_per_line(dtype: int) -> int:
-    return 2 if prefers_pairs() and dtype == BFLOAT16 else 1
-
-
-@inlined
-def _line(row: int, second_row: int, dtype: int, column: int, count: int) -> Lanes:
+def _line(unit: Any, row: int, second_row: int, dtype: int, column: int, count: int) -> Lanes:
     values = load(row, dtype, column, count)
-    if rows_per_line(dtype) == 1:
+    if rows_per_line(unit, dtype) == 1:
         return values
     return pair(values, load(second_row, dtype, column, count) if second_row else repeat(0))
 
 
 @subroutine
 def pack(
-    target: int, strip: int, tile: int, source: Any, dtype: int, rows: int, columns: int
+    unit: Any, target: int, strip: int, tile: int, source: Any, dtype: int, rows: int, columns: int
 ) -> None:
     """`source` has one dense axis. Strips are `strip` bytes apart, and padded with zeros."""
     start, row_stride, column_stride = source
-    itemsize, per_line = 4 if dtype == FLOAT32 else 2, rows_per_line(dtype)
+    itemsize, per_line = 4 if dtype == FLOAT32 else 2, rows_per_line(unit, dtype)
     if column_stride == itemsize:
         rest = columns % LANES
         for row in range(0, rows, per_line):
@@ -39,10 +35,12 @@ def pack(
                 prefetch(elements + _AHEAD * row_stride + column * itemsize)
                 if per_line == 2:
                     prefetch(second_row + _AHEAD * row_stride + column * itemsize)
-                store_fp32(line, LANES, _line(elements, second_row, dtype, column, LANES))
+                store_fp32(line, LANES, _line(unit, elements, second_row, dtype, column, LANES))
                 line += strip
             if rest:
-                store_fp32(line, LANES, _line(elements, second_row, dtype, columns - rest, rest))
+                store_fp32(
+                    line, LANES, _line(unit, elements, second_row, dtype, columns - rest, rest)
+                )
             target += LINE
         return
     for column in range(0, columns, LANES):

@@ -12,9 +12,8 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from numba import extending
 
-from cuaccum.cpu.jit import OPTIONS, Jitted
+from cuaccum.cpu.jit import Jitted, by_class
 from cuaccum.cpu.lanes import Lanes, absolute, maximum, repeat, sqrt
 from cuaccum.rules import MASTER_DTYPES, RULES, STATE_DTYPES, Rule
 
@@ -124,28 +123,16 @@ for _rule, _master, _state in product(RULES.values(), MASTER_DTYPES, STATE_DTYPE
     globals()[_name(_rule)] = type(_name(_rule), (globals()[_rule.name],), {"record": _rule})
 
 
-def by_rule(name: str, choose: Callable[[Any], Jitted]) -> Jitted:
-    """In a kernel, `f(rule, ...)` calls what `choose` gives for its class, compiling no other."""
-
-    def stub(*args: Any) -> Any:
-        raise NotImplementedError("only for use in a kernel")
-
-    stub.__qualname__ = name
-    overload = extending.overload(stub, strict=False, jit_options={"forceinline": True, **OPTIONS})
-    overload(lambda *args: choose(args[0].instance_class))
-    return stub
-
-
 def _constant(name: str, of_record: Callable[[Rule], object]) -> Jitted:
     def choose(equations: Any) -> Jitted:
         value = of_record(equations.record)
         return lambda rule: value
 
-    return by_rule(name, choose)
+    return by_class(name, choose)
 
 
 advance, descent, trust_ratio = (
-    by_rule(name, attrgetter(name)) for name in ("advance", "descent", "trust_ratio")
+    by_class(name, attrgetter(name)) for name in ("advance", "descent", "trust_ratio")
 )
 state_count = _constant("state_count", lambda rule: len(rule.states))
 probe_kind = _constant("probe_kind", attrgetter("probe"))

@@ -9,11 +9,11 @@ from cuaccum.arrays import Array
 from cuaccum.cpu import rules, step_memory
 from cuaccum.cpu.atomics import fetch_add, peek, replace
 from cuaccum.cpu.compact import STRIP
-from cuaccum.cpu.jit import Jitted, inlined, kernel
+from cuaccum.cpu.jit import Jitted, by_class, inlined, kernel
 from cuaccum.cpu.lanes import add_squares, no_sums, repeat, total
 from cuaccum.cpu.memory import BFLOAT16, FLOAT32, swept
 from cuaccum.cpu.multi_tensor import CLAIM, chunk_range, claim, over_chunks
-from cuaccum.cpu.rules import Equations, by_rule, probe_kind, state_bytes, state_count
+from cuaccum.cpu.rules import Equations, probe_kind, state_bytes, state_count
 from cuaccum.cpu.sharing import share, this_call
 from cuaccum.rules import Probe
 from cuaccum.tables import Table
@@ -107,7 +107,7 @@ def _probe_strips(rule: Equations, h: Any, at: Any, start: int, stop: int, sums:
 def _in_any_format(run: Jitted, strips: Jitted) -> Jitted:
     """One pass. With remainders it is bound by arithmetic, so bf16 gets a loop of its own."""
     name = run.__qualname__
-    each = by_rule(name, lambda kind: strips if kind.record.state_dtype == "int8" else run)
+    each = by_class(name, lambda kind: strips if kind.record.state_dtype == "int8" else run)
 
     def apart(rule: Equations, h: Any, at: Any, start: int, stop: int, extra: Any) -> Any:
         if at.weight_dtype == BFLOAT16 and at.grad_dtype == FLOAT32:
@@ -118,7 +118,7 @@ def _in_any_format(run: Jitted, strips: Jitted) -> Jitted:
         return each(rule, h, at, start, stop, extra)
 
     apart.__qualname__, together.__qualname__ = f"{name}_apart", f"{name}_together"
-    return by_rule(name, lambda kind: apart if kind.record.master_dtype == "int16" else together)
+    return by_class(name, lambda kind: apart if kind.record.master_dtype == "int16" else together)
 
 
 _update_pass = _in_any_format(_update_run, _update_strips)

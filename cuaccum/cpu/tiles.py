@@ -20,7 +20,7 @@ _HALF_LINE = ir.VectorType(ir.FloatType(), LANES // 2)
 _UNROLL = 2
 
 
-def _at(builder: Any, address: Any, offset: int, pointee: Any) -> Any:
+def at(builder: Any, address: Any, offset: int, pointee: Any) -> Any:
     base = builder.inttoptr(address, ir.IntType(8).as_pointer())
     return builder.bitcast(builder.gep(base, [address.type(offset)]), pointee.as_pointer())
 
@@ -97,9 +97,9 @@ def _sum_band(builder: Any, add: Any, band: range, left: Any, rights: Any, depth
         with cgutils.for_range_slice(builder, start, stop, end.type(steps * LINE)) as (offset, _):
             a, *bs = (builder.add(operand, offset) for operand in (left, *rights))
             for step in range(0, steps * LINE, LINE):
-                lines = [builder.load(_at(builder, b, step, FLOATS), align=LINE) for b in bs]
+                lines = [builder.load(at(builder, b, step, FLOATS), align=LINE) for b in bs]
                 for row, cells in zip(band, sums, strict=True):
-                    factor = builder.load(_at(builder, a, step + 4 * row, ir.FloatType()))
+                    factor = builder.load(at(builder, a, step + 4 * row, ir.FloatType()))
                     factors = spread(builder, factor)
                     for line, cell in zip(lines, cells, strict=True):
                         builder.store(add(builder, factors, line, builder.load(cell)), cell)
@@ -112,7 +112,7 @@ def _emit_tiles(context: Any, builder: Any, add: Any, count: int, args: Any) -> 
     for band in _bands(context, count):
         sums = _sum_band(builder, add, band, left, rights, depth)
         starts = [builder.add(out, builder.mul(pitch, pitch.type(row))) for row in band]
-        lines = [_at(builder, start, i * LINE, FLOATS) for start in starts for i in range(count)]
+        lines = [at(builder, start, i * LINE, FLOATS) for start in starts for i in range(count)]
         with builder.if_else(overwrite) as (setting, adding):
             with setting:
                 for line, value in zip(lines, sums, strict=True):
@@ -158,7 +158,7 @@ def transpose_tile(_: Any, target: Any, source: Any) -> Any:
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
         def half_line(tile: Any, row: int, column: int) -> Any:
-            return _at(builder, tile, row * LINE + 4 * column, _HALF_LINE)
+            return at(builder, tile, row * LINE + 4 * column, _HALF_LINE)
 
         for top, side in (0, 0), (0, 8), (8, 0), (8, 8):
             rows = [builder.load(half_line(args[1], top + i, side), align=4) for i in range(8)]

@@ -61,11 +61,12 @@ def test_a_16_bit_accumulator_is_rounded_once(rows, inputs, outputs, dtype):
 
 
 @pytest.mark.parametrize("workers", [1, 2, 7, 64])
-def test_blocks_fit_their_workspace(workers):
+@pytest.mark.parametrize("block", [gemm._BLOCK, gemm._AMX_BLOCK])
+def test_blocks_fit_their_workspace(workers, block):
     sizes = 1, 17, 63, 65, 100, 255, 513, 1025, 5000
     for rows, height, width in itertools.product(sizes, (0, *sizes), sizes):
-        tall, wide = gemm._block_shape(rows, height, width, workers)
+        tall, wide = gemm._block_shape(rows, height, width, workers, block)
         strip = (min(gemm.PANEL, rows) + gemm._SLACK) * 4
-        assert 0 < tall * strip <= gemm._LEFT_BYTES
+        assert 0 < -(-tall // 32) * 32 * strip <= gemm._LEFT_BYTES
         assert 0 < wide * strip <= gemm._RIGHT_BYTES
         assert 4 * tall * (wide + 16) <= gemm._SUMS_BYTES

@@ -13,7 +13,7 @@ def test_sends_are_on_another_stream_and_the_host_does_not_wait(ranks):
     with ranks.device.count() as counted:
         ranks.run(lambda comm: rounds_and_a_step(nets[comm.rank]))
     assert counted.host_waits == []
-    assert len({launch.stream for launch in counted.launches}) == 2 * ranks.size
+    assert len({launch.stream for launch in counted.launches}) == 1 + ranks.size
 
 
 def rounds_and_a_step(net):
@@ -41,7 +41,7 @@ def test_a_missing_wait_is_caught(simulator, world, missing, monkeypatch):
         drops = {"at the end": lambda ticket: not ticket}.get(missing, bool)
         monkeypatch.setattr(Sender, "wait", lambda s, t=None: drops(t) or wait(s, t))
     with pytest.raises(Hazard):
-        ranks.run(lambda comm: Net(ranks.device, comm, stage=2, overlap=True).train(1))
+        ranks.run(lambda comm: Net(ranks.device, comm, stage=2, overlap=True).train(2))
 
 
 def test_a_graph_replays_the_rounds(ranks):
