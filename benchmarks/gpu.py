@@ -22,6 +22,7 @@ from cuaccum.cli.table import microseconds
 from cuaccum.testing.isolation import isolated
 
 WORKS = GRAD_ADD, "Lamb", "AdamW", COPY, "launch"
+CACHED = f"{DEFAULT}, cached"  # its rate is reckoned from the bytes of the plain order
 _SECONDS_TO_START = 1
 
 
@@ -50,8 +51,9 @@ def contestants():
         Contestant(GRAD_ADD, DEFAULT, partial(gpu_products.ours, "auto")),
         Contestant(GRAD_ADD, BASELINES[0], gpu_products.cublas, gpu_products.obstacle("cublas")),
         Contestant(GRAD_ADD, BASELINES[1], partial(gpu_products.in_torch, "addmm")),
-        *map(pinned, ("wgmma", "mma", "cublas")),
         Contestant("AdamW", DEFAULT, partial(gpu_steps.ours, "AdamW")),
+        Contestant("Lamb", CACHED, gpu_steps.cached_lamb),
+        *map(pinned, ("wgmma", "wgmma_prefetch", "wgmma_pair", "mma", "cublas")),
         *map(compact, gpu_steps.COMPACT_BYTES),
         Contestant("launch", "a kernel that does nothing", gpu_launch.cost),
         Contestant(GRAD_ADD, "torch, unfused", partial(gpu_products.in_torch, "unfused")),
@@ -66,7 +68,7 @@ def _amounts(contestant, size):
         return {"operations": 2 * size.micro_batches * size.rows * size.inputs * size.outputs}
     if contestant.work == COPY:
         return {"moved_bytes": size}
-    if contestant.name == DEFAULT:
+    if contestant.name in (DEFAULT, CACHED):
         return {"moved_bytes": gpu_steps.BYTES[contestant.work] * gpu_steps.parameter_count(size)}
     if each := gpu_steps.COMPACT_BYTES.get(contestant.name.removeprefix(f"{DEFAULT}, ")):
         return {"moved_bytes": round(each * gpu_steps.parameter_count(size))}
@@ -150,10 +152,10 @@ def main(arguments=None):
             options.json.write_text(json.dumps(results, indent=1))
 
     print(f"\n{gpu_report.times_table(rows)}")
-    print("\nA ratio above 1 is faster than cuBLAS with a bias sum, or than a step's best peer.")
+    print("\nA ratio above 1 is faster than cuBLAS with any bias sum, or than a step's best peer.")
     if goals:
         print(f"\n{gpu_report.goals_table(goals)}")
-        print("\nThe goal for Lamb is a share of the copy's bandwidth.")
+        print("\nThe goal for a step is a share of the copy's bandwidth.")
     if missing := gpu_report.missing_table(rows):
         print(f"\n{missing}")
     return int(any(row.is_ours and row.status in ("failed", "not run") for row in rows))

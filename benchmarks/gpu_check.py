@@ -39,9 +39,13 @@ class Result(NamedTuple):
     note: str = ""
 
 
-def _sanitizer(tool, limit):
+def _cuda_tool(name):
     folders = os.environ.get("PATH", ""), f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"
-    program = shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
+    return shutil.which(name, path=os.pathsep.join(folders))
+
+
+def _sanitizer(tool, limit):
+    program = _cuda_tool("compute-sanitizer")
     # Libraries probe the driver with calls that are meant to fail, so those are no errors.
     options = ["--tool", tool, "--report-api-errors", "no", "--error-exitcode", "1"]
     command = program and [program, *options, sys.executable, "-m", "benchmarks.gpu_sanitized"]
@@ -60,6 +64,7 @@ def stages(folder, jobs):
         pytest += ["-n", str(jobs), "--dist", "loadfile"]
     benchmark = python("benchmarks.gpu", "--limit", 140, "--json", folder / "benchmark.json")
     sanitizers = [_sanitizer("memcheck", 60), _sanitizer("racecheck", 60)]
+    dram = (ncu := _cuda_tool("ncu")) and python("benchmarks.gpu_dram", ncu)
     return [
         [Part("info", python("cuaccum", "info", "--require-gpu"), 25)],
         [Part("check", python("cuaccum", "check", "--jobs", jobs, "--limit", 50), 70)],
@@ -67,6 +72,7 @@ def stages(folder, jobs):
         [Part("tests", pytest, 125)],
         [Part("benchmark", benchmark, 150)],
         [Part("host", python("benchmarks.host", "--device", "cuda", "--rounds", 5), 50)],
+        [Part("dram", dram, 40, skipped_if_it_prints="ERR_NVGPUCTRPERM")],
         *([sanitizers] if jobs > 1 else [[part] for part in sanitizers]),
     ]
 

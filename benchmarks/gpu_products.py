@@ -8,32 +8,36 @@ import cuaccum as ca
 from cuaccum.arrays import BFLOAT16, FLOAT32, address
 from cuaccum.backend import to_device
 from cuaccum.cli.devices import kernel_obstacles, require_gpu
-from cuaccum.testing.timing import Timer, l2_bytes
+from cuaccum.testing.timing import Timer
 from cuaccum.testing.workload import Shape, Workload, pinned
 
 LAYOUT = "out_in"  # as in torch, Megatron and Apex
 SHAPES = {
     "GPT-2 attention": Shape(8192, 768, 2304),
-    "GPT-2 output head": Shape(4096, 768, 50304),
+    "GPT-2 output head": Shape(4096, 768, 50304, bias=False),
     "BERT-large MLP": Shape(4096, 1024, 4096),
     "BERT-large projection": Shape(16384, 1024, 1024),
-    "Llama 3 8B attention": Shape(4096, 4096, 6144),
-    "Llama 3 8B MLP": Shape(8192, 14336, 4096),
-    "Llama 3 8B, short batch": Shape(512, 4096, 4096),
+    "Llama 3 8B attention": Shape(4096, 4096, 6144, bias=False),
+    "Llama 3 8B MLP": Shape(8192, 14336, 4096, bias=False),
+    "Llama 3 8B, short batch": Shape(512, 4096, 4096, bias=False),
     "ViT-B MLP, ragged": Shape(32 * 197, 768, 3072),
     "BERT-large MLP, 16 x 128": Shape(128, 1024, 4096, 16),
     "BERT-large MLP, 8 x 512": Shape(512, 1024, 4096, 8),
-    "Llama 3 8B MLP, 16 x 128": Shape(128, 4096, 14336, 16),
-    "Llama 3 8B MLP, 8 x 512": Shape(512, 4096, 14336, 8),
+    "Llama 3 8B MLP, 16 x 128": Shape(128, 4096, 14336, 16, bias=False),
+    "Llama 3 8B MLP, 8 x 512": Shape(512, 4096, 14336, 8, bias=False),
 }
-TOY_SHAPES = {"toy": Shape(40, 24, 72), "toy, 4 x 16": Shape(16, 24, 72, 4)}
+TOY_SHAPES = {"toy": Shape(40, 24, 72, bias=False), "toy, 4 x 16": Shape(16, 24, 72, 4)}
 
 
 def drained(operands):
     """The micro-batches through a WeightGradStore, as a pipeline stage would add them."""
-    weight, bias = ca.Parameter(operands.dweight), ca.Parameter(operands.dbias)
-    ca.accumulate([weight, bias], [operands.dweight, operands.dbias])
-    operands.dweight, operands.dbias = weight.main_grad, bias.main_grad
+    weight, bias = ca.Parameter(operands.dweight), None
+    weight.accumulate(operands.dweight)
+    operands.dweight = weight.main_grad
+    if operands.dbias is not None:
+        bias = ca.Parameter(operands.dbias)
+        bias.accumulate(operands.dbias)
+        operands.dbias = bias.main_grad
     store = ca.WeightGradStore()
 
     def call():
@@ -51,7 +55,7 @@ def bare_cublas(gpu, operands):
     """
     cuda = gpu.xp.cuda
     cublas, narrow, wide = cuda.cublas, cuda.runtime.CUDA_R_16BF, cuda.runtime.CUDA_R_32F
-    (rows, inputs), (outputs,) = operands.xs[0].shape, operands.dbias.shape
+    (rows, inputs), outputs = operands.xs[0].shape, operands.dys[0].shape[1]
     one, ones = np.ones(1, FLOAT32), to_device(gpu, np.ones(rows, BFLOAT16))
 
     def arguments(a, m, b, n, out):
@@ -68,7 +72,8 @@ def bare_cublas(gpu, operands):
     products = []
     for x, dy in zip(operands.xs, operands.dys, strict=True):
         products.append(arguments(x, inputs, dy, outputs, operands.dweight))
-        products.append(arguments(dy, outputs, ones, 1, operands.dbias))
+        if operands.dbias is not None:
+            products.append(arguments(dy, outputs, ones, 1, operands.dbias))
 
     def call(keep_alive=(one, ones, operands)):
         for product in products:
@@ -83,7 +88,7 @@ def _measure(shapes, rounds, contestant, slack=0.0):
     timer = Timer(gpu, rounds)
     for case, shape in shapes.items():
         prepare, capturable, note = contestant(gpu, shape)
-        workload = Workload(gpu, shape, BFLOAT16, LAYOUT, l2_bytes(gpu))
+        workload = Workload(gpu, shape, BFLOAT16, LAYOUT, gpu.l2_bytes)
         yield case, timer.times(workload.verified_calls(prepare, slack), capturable), note
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from cuaccum.cli.table import microseconds, table
 
 GRAD_ADD, COPY = "grad-add", "copy"
-# gemmEx with beta 1 plus a bias sum, in two ways. Ratios are against the faster.
+# gemmEx with beta 1 plus any bias sum, in two ways. Ratios are against the faster.
 BASELINES = "cuBLAS gemmEx", "torch.addmm"
 DEFAULT = "ours"  # as opposed to a pinned kernel
-DRAIN_ROWS, DRAIN_GOAL, GRAD_ADD_GOAL, BANDWIDTH_GOAL = 512, 1.5, 1.0, 0.9
+DRAIN_ROWS, DRAIN_GOAL, BIAS_GOAL, NO_BIAS_GOAL, BANDWIDTH_GOAL = 512, 1.8, 1.2, 0.97, 0.9
 
 
 class Row(NamedTuple):
@@ -81,9 +81,9 @@ def goals(rows, shapes):
         ours = [row for row in group if row.is_ours]
         if work == GRAD_ADD:
             is_short = shapes[case].micro_batches > 1 and shapes[case].rows <= DRAIN_ROWS
-            target = DRAIN_GOAL if is_short else GRAD_ADD_GOAL
+            target = DRAIN_GOAL if is_short else BIAS_GOAL if shapes[case].bias else NO_BIAS_GOAL
             ratios = {row.contestant: speedup(row, _rivals(group), "device") for row in ours}
-        elif work == "Lamb":
+        elif work in ("Lamb", "AdamW"):
             target = BANDWIDTH_GOAL
             ratios = {r.contestant: bandwidth(r) / copy for r in ours if copy and bandwidth(r)}
         else:

@@ -11,7 +11,7 @@ from benchmarks.shapes import bert_shapes
 from cuaccum.backend import to_device
 from cuaccum.cli.devices import require_gpu
 from cuaccum.testing.compare import expect
-from cuaccum.testing.timing import Timer, Times, l2_bytes
+from cuaccum.testing.timing import Timer, Times
 
 MODELS = {"BERT-base": bert_shapes(), "BERT-large": bert_shapes(1024, 24)}
 TOY_MODELS = {"toy": [(96, 128), (96,), (40, 8)]}
@@ -69,6 +69,13 @@ def ours(rule, models, rounds, state_dtype=None):
     return _measure(rule, make_stepper, models, rounds, True)
 
 
+def cached_lamb(models, rounds):
+    from cuaccum.cuda import lamb_order
+
+    with lamb_order.pinned(require_gpu(0), lamb_order.CACHED):
+        yield from ours("Lamb", models, rounds)
+
+
 def in_torch(rule, models, rounds):
     from benchmarks import gpu_torch
 
@@ -85,7 +92,7 @@ def in_optax(models, rounds):
 
 def copy_bytes(gpu):
     """What `copy` reads and writes, together."""
-    return 2 * _COPY_IN_L2S * l2_bytes(gpu)
+    return 2 * _COPY_IN_L2S * gpu.l2_bytes
 
 
 def copy(cases, rounds):

@@ -19,13 +19,15 @@ def _shared(array):
 
 def _grad_add(add_product):
     def prepare(operands):
-        dweight, dbias = _shared(operands.dweight), _shared(operands.dbias)
+        dweight = _shared(operands.dweight)
+        dbias = None if operands.dbias is None else _shared(operands.dbias)
         pairs = [(_shared(x), _shared(dy)) for x, dy in zip(operands.xs, operands.dys, strict=True)]
 
         def call():
             for x, dy in pairs:
                 add_product(dweight, dy.T, x)
-                dbias.add_(dy.sum(0, dtype=torch.float32))
+                if dbias is not None:
+                    dbias.add_(dy.sum(0, dtype=torch.float32))
 
         return call
 

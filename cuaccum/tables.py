@@ -249,6 +249,7 @@ class StepArrays(NamedTuple):
     coefficients: Array  # COEFFICIENTS rows, as bytes
     chunk_norms: Array  # fp64 [chunks, 2]: squared norms of the weight and of what the rule probes
     tensor_norms: Array  # fp64 [tensors, 2]
+    host_tensor_chunks: Array  # the one that no kernel sees
 
 
 DIGITS, RUNS_IN_A_CHUNK = 2048, 8

@@ -49,7 +49,7 @@ def test_all_of_ours_run_and_a_missing_peer_is_a_row(sim, no_peers, run):
     status, printed, results = run()
     assert status == 0, printed
     rows = [Row(**row) for row in results["rows"]]
-    assert len(rows) == 7 * 2 + 7 + 1 + 3
+    assert len(rows) == 9 * 2 + 8 + 1 + 3
     for row in rows:
         if row.work == "launch":
             assert min(row.eager, row.device, row.graph) > 0
@@ -60,7 +60,7 @@ def test_all_of_ours_run_and_a_missing_peer_is_a_row(sim, no_peers, run):
         else:
             assert (row.status, row.eager) == ("failed", None)
     assert printed.count("No module named 'peer'") == 5
-    assert [goal["target"] for goal in results["goals"]] == [0.9, 1.0, 1.5]
+    assert [goal["target"] for goal in results["goals"]] == [0.9, 0.97, 1.8, 0.9]
     assert "not measured" not in printed
 
 
@@ -117,12 +117,16 @@ def test_a_step_moves_the_bytes_that_its_bandwidth_is_reckoned_from(sim, rule):
 
 
 def test_goals_are_judged_against_the_faster_baseline():
-    shapes = {"whole": Shape(512, 8, 8), "short": Shape(512, 8, 8, 4), "long": Shape(513, 8, 8, 4)}
+    shapes = {
+        "whole": Shape(512, 8, 8, bias=False),
+        "short": Shape(512, 8, 8, 4),
+        "long": Shape(513, 8, 8, 4),
+    }
     seconds = {"cuBLAS gemmEx": 30, "torch.addmm": 12, "torch, unfused": 1, "ours": 10}
     rows = [
         Row("grad-add", case, name, "ok", eager=99, device=device)
         for case in shapes
-        for name, device in (seconds | {"ours, mma": 8}).items()
+        for name, device in (seconds | {"ours, mma": 6}).items()
     ]
     rows += [
         Row("copy", "c", "memcpy", "ok", eager=1, device=1, moved_bytes=1000),
@@ -131,9 +135,9 @@ def test_goals_are_judged_against_the_faster_baseline():
     ]
     goals = gpu_report.goals(rows, shapes)
     assert [(goal.target, goal.default, goal.best, goal.verdict) for goal in goals] == [
-        (1.0, 1.2, 1.5, "met"),
-        (1.5, 1.2, 1.5, "met only by ours, mma"),
-        (1.0, 1.2, 1.5, "met"),
+        (0.97, 1.2, 2, "met"),
+        (1.8, 1.2, 2, "met only by ours, mma"),
+        (1.2, 1.2, 2, "met"),
         (0.9, 0.8995, 0.8995, "SHORT"),
         (0.9, None, None, "not measured"),
     ]

@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     checking.add_argument("--jobs", type=positive, default=1, help="processes at once (default: 1)")
 
-    tuning = command("tune", "check and time the grad-add kernels, and store the winners")
+    tuning = command("tune", "check and time the kernels that compete, and store the winners")
     tuning.add_argument(
         "shapes",
         nargs="*",

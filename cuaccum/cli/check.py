@@ -13,7 +13,7 @@ from cuaccum.cli.options import Refusal
 from cuaccum.testing import check_products, check_tensors
 from cuaccum.testing.isolation import isolated
 
-_LINE = "{:<17}  {:<7}  {:>5}  {:>7}  {}"
+_LINE = "{:<23}  {:<7}  {:>5}  {:>7}  {}"
 
 
 class Check(NamedTuple):
@@ -45,6 +45,8 @@ def checks(device: int) -> list[Check]:
     for name in "accumulate", "grad_norm", "unscale", "scatter_rows":
         found.append(Check(name, getattr(check_tensors, name)))
     found += [Check(r, partial(check_tensors.step, rule=r)) for r in check_tensors.RULES]
+    if device != CPU:
+        found.append(Check("Lamb-cached", check_tensors.cached_lamb))
     for rule, states, bits in ("AdamW", "bfloat16", 16), ("AdamW", "int8", 8), ("Lamb", "int8", 8):
         cases = partial(check_tensors.compact_step, rule=rule, state_dtype=states)
         found.append(Check(f"compact-{rule.lower()}{bits}", cases))

@@ -44,7 +44,8 @@ def describe(gpu: "CudaBackend") -> str:
 
 
 def _kernels(gpu: "CudaBackend") -> list[tuple[str, str]]:
-    from cuaccum.cuda.grad_add import KERNELS, tuned
+    from cuaccum.cuda import tuned
+    from cuaccum.cuda.grad_add import KERNELS
 
     obstacles = {dtype: devices.kernel_obstacles(gpu, dtype) for dtype in DTYPE_CODES}
     rows = []

@@ -38,4 +38,4 @@ def shape(text: str) -> Shape:
             f"must be ROWSxINxOUT or COUNTxROWSxINxOUT, such as 4096x1024x4096, not {text!r}"
         )
     *count, rows, inputs, outputs = map(int, text.split("x"))
-    return Shape(rows, inputs, outputs, *count)
+    return Shape(rows, inputs, outputs, count[0] if count else 1)

@@ -23,15 +23,37 @@ _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdi
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
+class _LabelledFiles:
+    """Numba's cache files, each with its key inside.
+
+    Numba numbers them, and writes the index first. So of processes that start together, as ranks
+    do, one can be handed the code for another signature or processor.
+    """
+
+    def __init__(self, files: Any) -> None:
+        self.files, self.flush = files, files.flush
+
+    def save(self, key: object, code: object) -> None:
+        self.files.save(key, ((numba.__version__, key), code))
+
+    def load(self, key: object) -> object:
+        label, code = self.files.load(key) or (None, None)
+        return code if label == (numba.__version__, key) else None
+
+
 def kernel(function: Jitted) -> Jitted:
     """An entry point, called from Python."""
     # Numba checks only the function's own file, and would miss an edit to a rule or a helper.
     function.__qualname__ += f"_{_DIGEST}"
     try:
-        compiled: Jitted = numba.njit(nogil=True, cache=True, **OPTIONS)(function)
+        compiled = numba.njit(nogil=True, cache=True, **OPTIONS)(function)
     except RuntimeError:  # neither the package nor the user's cache folder is writable
         compiled = numba.njit(nogil=True, **OPTIONS)(function)
-    return compiled
+    else:
+        cache = compiled._cache  # noqa: SLF001
+        cache._cache_file = _LabelledFiles(cache._cache_file)  # noqa: SLF001
+    entry: Jitted = compiled
+    return entry
 
 
 def inlined(function: Jitted) -> Jitted:

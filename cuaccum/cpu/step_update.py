@@ -1,4 +1,4 @@
-"""The passes of an update rule over its chunks: the twin of raw_kernels/step_update.cu."""
+"""The passes of an update rule over its chunks: the twin of raw_kernels/step_passes.cuh."""
 
 import math
 from typing import Any

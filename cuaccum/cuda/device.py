@@ -49,6 +49,8 @@ class Gpu:
         self.arch: int = 10 * properties["major"] + properties["minor"]
         self.multiprocessors: int = properties["multiProcessorCount"]
         self.max_shared_bytes: int = properties["sharedMemPerBlockOptin"]
+        self.l2_bytes: int = properties["l2CacheSize"]
+        self.lamb_order: str | None = None  # pins one, for checks and timings
         self._in_flight: deque[tuple[Any, object]] = deque()
         self._in_flight_lock = threading.Lock()
         self._in_graphs: list[object] = []  # a graph may replay at any time, so kept for good

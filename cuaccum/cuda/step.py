@@ -7,6 +7,7 @@ import numpy as np
 
 from cuaccum.arrays import Array, address
 from cuaccum.backend import Measure
+from cuaccum.cuda import lamb_order
 from cuaccum.cuda.compiler import kernel
 from cuaccum.cuda.device import Gpu
 from cuaccum.cuda.multi_tensor import THREADS
@@ -35,11 +36,12 @@ class CudaStep:
         self._rule, self._arrays = rule, arrays
         self._chunks, self._tensors = len(arrays.chunk_segments), len(arrays.tensor_groups)
         self._step = np.void(
-            np.array([*map(address, arrays), self._chunks, self._tensors], np.uint64).tobytes()
+            np.array([*map(address, arrays[:-1]), self._chunks, self._tensors], np.uint64).tobytes()
         )
         self._words = used_words(self._tensors)
         resident = _MEASURE_BLOCKS_PER_SM * gpu.multiprocessors
         self._measure_blocks = max(1, min(self._chunks, resident, PARTIAL_SUMS))
+        self._order = lamb_order.chosen(gpu, rule, arrays.host_tensor_chunks)
 
     def _launch(self, function: Any, blocks: int, *args: object) -> None:
         if blocks:  # CuPy would turn an empty grid into one block
@@ -63,6 +65,9 @@ class CudaStep:
         self._launch(kernel("step_decide.cu", "decide"), 1, decision)
 
     def update(self, reduce_norms: Callable[[Array], None] | None) -> None:
+        if self._order and not reduce_norms:
+            function = kernel("step_cached.cu", "probe_and_update", **rule_macros(self._rule))
+            return self._launch(function, self._order.blocks, self._order.restarted())
         if self._rule.probe:
             self._pass("probe", self._chunks)
             self._pass("sum_norms", self._tensors)

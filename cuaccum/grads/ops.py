@@ -52,11 +52,9 @@ def linear_grad_add(
                 dbias, set_bias = plan.backend.empty(plan.outputs, dtype), True
         product = Product(x, dy, dweight, dbias, layout, multi_precision, _NAMES)
     product.add(kernel, set_matrix, set_bias)
-    return _returned(dweight), _returned(dbias)
-
-
-def _returned(value: Any) -> Any:
-    return None if isinstance(value, Parameter) and value.is_hidden() else _main_grad(value)
+    if isinstance(dweight, Parameter):
+        dweight = dweight.visible_grad()
+    return dweight, dbias.visible_grad() if isinstance(dbias, Parameter) else dbias
 
 
 def _main_grad(value: Any) -> Any:

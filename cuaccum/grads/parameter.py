@@ -82,9 +82,12 @@ class Parameter:
         else:
             self.sums.drop(self.index)
 
-    def is_hidden(self) -> bool:
-        """Whether `main_grad` cannot be read."""
-        return self.sums.traffic is not None and self.sums.traffic.hides(self.index)
+    def visible_grad(self) -> Array | None:
+        """`main_grad`, or None where that cannot be read."""
+        sums = self.sums
+        if not sums.is_filled(self.index) or (sums.traffic and sums.traffic.hides(self.index)):
+            return None
+        return sums.open(self.index, backend_for(self.view.device, self.view.owner == "torch"))[0]
 
     @property
     def main_grad(self) -> Array | None:
@@ -93,15 +96,12 @@ class Parameter:
         It is a writable view of this rank's loss-scaled sum, good until the next step. There is
         none to read at stage 2, or once `reducing` has sent it.
         """
-        if self.is_hidden():
+        if self.sums.traffic and self.sums.traffic.hides(self.index):
             raise RuntimeError(
                 f"{self} has no main_grad at stage 2, or after reducing, as a rank then keeps only "
                 "its shard of the sum: read the step's grad_norm, or use stage 1"
             )
-        if not self.sums.is_filled(self.index):
-            return None
-        backend = backend_for(self.view.device, self.view.owner == "torch")
-        return self.sums.open(self.index, backend)[0]
+        return self.visible_grad()
 
     @main_grad.setter
     def main_grad(self, value: Array | None) -> None:

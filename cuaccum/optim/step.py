@@ -69,6 +69,7 @@ def step_arrays(
         coefficients=backend.empty(tensors * COEFFICIENTS.itemsize, _BYTES),
         chunk_norms=backend.empty((len(rows), 2), FLOAT64),
         tensor_norms=backend.empty((tensors, 2), FLOAT64),
+        host_tensor_chunks=tensor_chunks,
     )
 
 
@@ -158,7 +159,7 @@ class Step:
             self._kernels.update(topology.sum_norms if topology.splits_tensors else None)
         self._exchange.gather(totals)
         if self._backend.capturing():
-            self._backend.keep_until_done((self._arrays, self._own_clip))
+            self._backend.keep_until_done((self._kernels, self._own_clip))
 
     def report_disagreement(self, mailbox: Array) -> None:
         """Raise for this step or, where the host must not wait to look, for an earlier one.

@@ -12,6 +12,23 @@ __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Shows this thread's new barriers to the other block, which may use them after `start_cluster`.
+__device__ __forceinline__ void fence_barrier_inits() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ __forceinline__ void start_cluster() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
+}
+
+// A block's barriers must outlive the other's last arrival at them.
+__device__ __forceinline__ void end_cluster() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 struct Barrier {
   u32 address;
 
@@ -24,6 +41,13 @@ struct Barrier {
 
   __device__ __forceinline__ void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address) : "memory");
+  }
+
+  // At the barrier that has this one's place in a block of the cluster.
+  __device__ __forceinline__ void arrive_in(u32 rank) const {
+    u32 there;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(address), "r"(rank));
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" : : "r"(there) : "memory");
   }
 
   __device__ __forceinline__ void arrive_expecting(u32 bytes) const {
@@ -66,6 +90,22 @@ __device__ __forceinline__ void load_box(u32 target, const TensorMap& map, int c
                :
                : "r"(target), "l"(&map), "r"(column), "r"(row), "r"(landed.address)
                : "memory");
+}
+
+// The same, into both blocks of a pair. Each one's barrier counts the bytes.
+__device__ __forceinline__ void load_box_for_both(u32 target, const TensorMap& map, int column,
+                                                  int row, Barrier landed) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+               :
+               : "r"(target), "l"(&map), "r"(column), "r"(row), "r"(landed.address), "h"(u16(3))
+               : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const TensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
+               :
+               : "l"(&map), "r"(column), "r"(row));
 }
 
 // Sets or adds to a box in global memory, skipping what lies outside the tensor.

@@ -80,6 +80,7 @@ __device__ __forceinline__ Share find_share(const Table& table, int block) {
   const u32 split = local / tiles, tile = local % tiles;
 
   // Blocks that run together cover a near-square patch, and so share their inputs in L2.
+  // The band is even, so that the two blocks of a cluster get one tile_q.
   constexpr u32 BAND = 12;
   const u32 band_tiles = min(BAND, u32(job.tiles_p)) * job.tiles_q;
   const u32 top = tile / band_tiles * BAND, within = tile % band_tiles;

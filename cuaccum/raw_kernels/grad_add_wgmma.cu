@@ -8,6 +8,10 @@
 // A matrix element gets one reduce-add in a launch, so its bits do not depend on timing.
 //
 // Eleven warps may have 168 registers each. That is enough, so there is no setmaxnreg.
+//
+// With the macro PREFETCH, the loader brings the tile's part of the matrix into L2 before the add.
+// With CLUSTER 2, two blocks take tiles one above the other, and each loads half of the right
+// boxes for both. So a stage is empty only once both have used it.
 #include "grad_add_hopper.cuh"
 #include "grad_add_output.cuh"
 
@@ -57,12 +61,31 @@ struct Ring {
   __device__ __forceinline__ Barrier empty(u32 steps_ago = 0) const {
     return {shared_address(&shared.empty[(step - steps_ago) % STAGES])};
   }
+  // Once for each warp that reads the stage.
+  __device__ __forceinline__ void release(u32 steps_ago = 0) const {
+    const u32 lane = threadIdx.x % 32;
+    if (lane >= CLUSTER) return;
+    if constexpr (CLUSTER > 1) empty(steps_ago).arrive_in(lane);
+    else empty(steps_ago).arrive();
+  }
 };
+
+// One warp's rows. The last steps take a strip each, which is as late as hides the latency.
+__device__ __forceinline__ void prefetch_strip(const TensorMap& map, const Job& job,
+                                               const Share& share, int strip) {
+  const int top = share.tile_p * TILE_P + strip * OUT_ROWS, start = share.tile_q * TILE_Q;
+  if (job.matrix.overwrite || top >= job.p) return;
+  const int end = start + extent(job.q, start, TILE_Q);
+  for (int column = start; column < end; column += OUT_COLUMNS) prefetch_box(map, column, top);
+}
 
 __device__ __forceinline__ void load_tile(Ring& ring, const Maps& maps, const Table& table,
                                           const Share& share) {
   Cursor<DEPTH> cursor(table, share);
+  int strip = 0;
   for (int step = 0; step < share.steps; ++step, ++ring.step, cursor.advance(table)) {
+    for (; PREFETCH && strip <= MULTIPLYING_WARPS - (share.steps - step); ++strip)
+      prefetch_strip(maps.matrix[share.job], table.jobs[share.job], share, strip);
     ring.empty().wait(ring.lap() ^ 1);  // passes at once on the first lap
     ring.full().arrive_expecting(STAGE_BYTES);
     const u32 stage = shared_address(ring.stage());
@@ -71,14 +94,18 @@ __device__ __forceinline__ void load_tile(Ring& ring, const Maps& maps, const Ta
       load_box(stage + box * BOX_BYTES, maps.terms[cursor.term].left,
                share.tile_p * TILE_P + box * BOX_COLUMNS, cursor.row, ring.full());
 #pragma unroll
-    for (int box = 0; box < RIGHT_BOXES; ++box)
-      load_box(stage + (LEFT_BOXES + box) * BOX_BYTES, maps.terms[cursor.term].right,
-               share.tile_q * TILE_Q + box * BOX_COLUMNS, cursor.row, ring.full());
+    for (int turn = 0; turn < RIGHT_BOXES / CLUSTER; ++turn) {
+      const int box = turn * CLUSTER + blockIdx.x % CLUSTER;
+      const u32 target = stage + (LEFT_BOXES + box) * BOX_BYTES;
+      const int column = share.tile_q * TILE_Q + box * BOX_COLUMNS;
+      const TensorMap& right = maps.terms[cursor.term].right;
+      if constexpr (CLUSTER > 1) load_box_for_both(target, right, column, cursor.row, ring.full());
+      else load_box(target, right, column, cursor.row, ring.full());
+    }
   }
 }
 
 __device__ __forceinline__ void multiply_tile(Ring& ring, float (&sums)[128], int steps, u32 warp) {
-  const bool leader = threadIdx.x % 32 == 0;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ++ring.step) {
     const u32 stage = shared_address(ring.stage());
@@ -92,11 +119,11 @@ __device__ __forceinline__ void multiply_tile(Ring& ring, float (&sums)[128], in
       wgmma<INPUT>(sums, left + row * ROW_BYTES / 16, right + row * ROW_BYTES / 16);
     commit_wgmmas();
     wait_for_wgmmas<1>(sums);  // the step before is done, while this one keeps the cores busy
-    if (leader && step > 0) ring.empty(1).arrive();
+    if (step > 0) ring.release(1);
   }
   __syncwarp();
   wait_for_wgmmas<0>(sums);
-  if (leader && steps > 0) ring.empty(1).arrive();
+  if (steps > 0) ring.release(1);
 }
 
 // Each warp sends its own 16 rows through two buffers of its own, so no warp waits for another.
@@ -165,7 +192,7 @@ __device__ __forceinline__ void sum_bias(Ring& ring, const Job& job, const Share
       fence_async_proxy();  // these reads come before the next load into this stage
     }
     __syncwarp();  // every lane has read the stage
-    if (lane == 0) ring.empty().arrive();
+    ring.release();
   }
 
   const i64 start = left ? share.tile_p * TILE_P : share.tile_q * TILE_Q;
@@ -189,16 +216,22 @@ __device__ __forceinline__ void sum_bias(Ring& ring, const Job& job, const Share
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    grad_add_wgmma(const __grid_constant__ Maps maps, const __grid_constant__ Table table) {
+#if CLUSTER > 1
+    __cluster_dims__(CLUSTER, 1, 1)
+#endif
+        grad_add_wgmma(const __grid_constant__ Maps maps, const __grid_constant__ Table table) {
   extern __shared__ __align__(16) char memory[];  // sizeof(Shared) + 1024
   Shared& shared = *reinterpret_cast<Shared*>(memory + (-shared_address(memory) & 1023));
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < STAGES; ++stage) {
       Barrier{shared_address(&shared.full[stage])}.init(1);
-      Barrier{shared_address(&shared.empty[stage])}.init(MULTIPLYING_WARPS + BIAS_WARPS);
+      Barrier{shared_address(&shared.empty[stage])}.init(CLUSTER *
+                                                         (MULTIPLYING_WARPS + BIAS_WARPS));
     }
     fence_async_proxy();  // TMA must see the new barriers
+    if (CLUSTER > 1) fence_barrier_inits();
   }
+  if (CLUSTER > 1) start_cluster();
   __syncthreads();
 
   // The shuffle shows the compiler that a warp agrees, so descriptors stay in uniform registers.
@@ -221,4 +254,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     for (int block = blockIdx.x; block < table.block_count; block += gridDim.x)
       load_tile(ring, maps, table, find_share(table, block));
   }
+  if (CLUSTER > 1) end_cluster();
 }

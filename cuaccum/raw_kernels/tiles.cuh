@@ -30,12 +30,20 @@ __device__ __forceinline__ T* element(const void* base, i64 index) {
 }
 
 // In PTX, because the compiler merges the ends of two branches by splitting their stores in four.
+template <bool LAST = false>
 __device__ __forceinline__ void store16(void* target, uint4 bits) {
+  if constexpr (LAST) return __stcs(static_cast<uint4*>(target), bits);
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
                :
                : "l"(__cvta_generic_to_global(target)), "r"(bits.x), "r"(bits.y), "r"(bits.z),
                  "r"(bits.w)
                : "memory");
+}
+
+template <bool LAST, class T>
+__device__ __forceinline__ T load16(const T* source) {
+  if constexpr (LAST) return __ldcs(source);
+  else return *source;
 }
 
 // A full tile of 16-byte aligned arrays.
@@ -60,12 +68,13 @@ struct WholeTile {
     return reinterpret_cast<float4*>(element<float>(base, start + 4 * lane()));
   }
 
+  template <bool LAST = false>
   __device__ __forceinline__ Values load(const void* base, int dtype = FLOAT32) const {
     if (dtype == FLOAT32) {
-      const float4 a = own_runs(base)[0], b = own_runs(base)[32];
+      const float4 a = load16<LAST>(own_runs(base)), b = load16<LAST>(own_runs(base) + 32);
       return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
     }
-    return unpack(*pair_run(base), dtype);
+    return unpack(load16<LAST>(pair_run(base)), dtype);
   }
 
   static __device__ __forceinline__ Values unpack(uint4 run, int dtype) {
@@ -77,19 +86,31 @@ struct WholeTile {
     return values;
   }
 
+  template <bool LAST = false>
   __device__ __forceinline__ void store(void* base, const Values& values,
                                         int dtype = FLOAT32) const {
     const float* x = values.x;
     if (dtype == FLOAT32) {
       const auto bits = [&](int i) { return __float_as_uint(x[i]); };
-      store16(own_runs(base), {bits(0), bits(1), bits(2), bits(3)});
-      store16(own_runs(base) + 32, {bits(4), bits(5), bits(6), bits(7)});
+      store16<LAST>(own_runs(base), {bits(0), bits(1), bits(2), bits(3)});
+      store16<LAST>(own_runs(base) + 32, {bits(4), bits(5), bits(6), bits(7)});
       return;
     }
     const auto word = [&](int i) {
       return narrow(x[i], dtype) | u32(narrow(x[i + 1], dtype)) << 16;
     };
-    store16(pair_run(base), trade({word(0), word(2), word(4), word(6)}));
+    store16<LAST>(pair_run(base), trade({word(0), word(2), word(4), word(6)}));
+  }
+};
+
+// One whose data is not needed again, and so should be the first to leave the cache.
+struct LastTile : WholeTile {
+  __device__ __forceinline__ Values load(const void* base, int dtype = FLOAT32) const {
+    return WholeTile::load<true>(base, dtype);
+  }
+  __device__ __forceinline__ void store(void* base, const Values& values,
+                                        int dtype = FLOAT32) const {
+    WholeTile::store<true>(base, values, dtype);
   }
 };
 
@@ -127,6 +148,17 @@ struct RaggedTile {
     }
   }
 };
+
+template <bool HINTS>
+__device__ __forceinline__ auto last_use(WholeTile tile) {
+  if constexpr (HINTS) return LastTile{tile};
+  else return tile;
+}
+
+template <bool HINTS>
+__device__ __forceinline__ RaggedTile last_use(RaggedTile tile) {
+  return tile;
+}
 
 struct Chunk {
   i64 start;

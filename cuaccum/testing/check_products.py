@@ -30,6 +30,7 @@ def _cases(multiprocessors: int, kernel: str, dtype: Dtype) -> dict[str, list[La
         "whole tiles": [Layer((64,), 128, 256)],
         # Enough rows to go round every ring of stages.
         "ragged edges": [Layer((333,), 136, 72)],
+        "an odd number of tiles": [Layer((9,), 264, 8)],
         "no bias": [Layer((9,), 24, 264, bias=False)],
         "unaligned inputs": [Layer((21,), 36, 20, sliced=True)],
         "rows split among blocks": [Layer((1100,), 16, 24)],
@@ -38,7 +39,7 @@ def _cases(multiprocessors: int, kernel: str, dtype: Dtype) -> dict[str, list[La
         "frozen weight": [Layer((70,), 8, 41, weight=False)],
         "grouped": [Layer((70, 0, 1, 40), 40, 24), Layer((5,), 8, 136), Layer((0,), 8, 8)],
     }
-    if kernel != "wgmma":  # it needs fp32 accumulators with aligned rows
+    if not kernel.startswith("wgmma"):  # they need fp32 accumulators with aligned rows
         cases["odd sizes"] = [Layer((19,), 37, 11)]
         if dtype.itemsize == 2:
             cases["16-bit accumulators"] = [Layer((33,), 24, 40, narrow=True)]

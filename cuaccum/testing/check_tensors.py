@@ -141,6 +141,13 @@ def step(backend: Backend, rule: str) -> Iterator[str]:
             expect(f"weight {i}", weight.read(f"weight {i}"), master.astype(weight.array.dtype))
 
 
+def cached_lamb(gpu: Any) -> Iterator[str]:
+    from cuaccum.cuda import lamb_order
+
+    with lamb_order.pinned(gpu, lamb_order.CACHED):
+        yield from step(gpu, "Lamb")
+
+
 def compact_step(backend: Backend, rule: str, state_dtype: str) -> Iterator[str]:
     """The states are rounded at random, so it is each tensor's whole move that is compared."""
     yield "construction"

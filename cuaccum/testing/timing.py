@@ -2,11 +2,12 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cuaccum.backend import Backend
+if TYPE_CHECKING:
+    from cuaccum.cuda.device import Gpu
 
 Calls: TypeAlias = Sequence[Callable[[], object]]
 
@@ -23,17 +24,12 @@ class Times(NamedTuple):
     graph: float | None = None  # replayed from a CUDA graph
 
 
-def l2_bytes(gpu: Backend) -> int:
-    size: int = gpu.xp.cuda.runtime.getDeviceProperties(gpu.index)["l2CacheSize"]
-    return size
-
-
 class Timer:
     """A round makes each of the `calls` once. They should differ only in their memory."""
 
-    def __init__(self, gpu: Backend, rounds: int) -> None:
+    def __init__(self, gpu: "Gpu", rounds: int) -> None:
         self._cuda, self._rounds = gpu.xp.cuda, rounds
-        self._ballast: Any = gpu.empty(_BALLAST_IN_L2S * l2_bytes(gpu), np.dtype(np.uint8))
+        self._ballast: Any = gpu.empty(_BALLAST_IN_L2S * gpu.l2_bytes, np.dtype(np.uint8))
 
     def times(self, calls: Calls, capturable: bool) -> Times:
         eager, device = self.eager(calls), self.queued(calls)

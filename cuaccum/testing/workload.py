@@ -30,6 +30,7 @@ class Shape(NamedTuple):
     inputs: int
     outputs: int
     micro_batches: int = 1
+    bias: bool = True
 
     def __str__(self) -> str:
         count = f"{self.micro_batches}x" if self.micro_batches > 1 else ""
@@ -48,7 +49,7 @@ class Operands:
     xs: list[Array]
     dys: list[Array]
     dweight: Array
-    dbias: Array
+    dbias: Array | None
     layout: str
 
 
@@ -89,13 +90,14 @@ class Workload:
         return array.view(host.dtype)
 
     def _operands(self) -> Operands:
-        rows, inputs, outputs, count = self._shape
+        rows, inputs, outputs, count, has_bias = self._shape
         x = self._repeated(self._x, (count * rows, inputs))
         dy = self._repeated(self._dy, (count * rows, outputs))
         xs, dys = ([whole[i * rows : (i + 1) * rows] for i in range(count)] for whole in (x, dy))
         xp = self._backend.xp
         dweight = xp.ones(weight_shape(inputs, outputs, self._layout), FLOAT32)
-        return Operands(xs, dys, dweight, xp.ones(outputs, FLOAT32), self._layout)
+        dbias = xp.ones(outputs, FLOAT32) if has_bias else None
+        return Operands(xs, dys, dweight, dbias, self._layout)
 
     def verified_calls(self, prepare: Prepare, slack: float = 0.0) -> Calls:
         """A round of calls, once the first has added the right values to every element.
@@ -108,7 +110,8 @@ class Workload:
         x, dy = self._x.astype(FLOAT64), self._dy.astype(FLOAT64)
         sides = (x, dy) if self._layout == "in_out" else (dy, x)
         self._verify("dweight", copies[0].dweight, *sides, slack)
-        self._verify("dbias", copies[0].dbias, np.ones(len(dy)), dy, slack)
+        if copies[0].dbias is not None:
+            self._verify("dbias", copies[0].dbias, np.ones(len(dy)), dy, slack)
         return calls * -(-_FEWEST_PRODUCTS // (self.copies * self._shape.micro_batches))
 
     def _verify(self, what: str, got: Array, left: Array, right: Array, slack: float) -> None:

@@ -66,7 +66,7 @@ def test_model_that_has_grown_or_been_cast_is_the_same_model(tmp_path, old, new)
 def test_another_rule_or_format_is_not_overwritten(tmp_path):
     ca.save(tmp_path, model(4))
     assert_needs_replace(tmp_path, model(4, rule=ca.Lars), "rule SGD")
-    (tmp_path / "cuaccum-index.json").write_text('{"format": "cuaccum-checkpoint", "version": 2}')
+    (tmp_path / "cuaccum-index.json").write_text('{"format": "cuaccum-checkpoint", "version": 3}')
     assert_needs_replace(tmp_path, model(4), "newer")
     with pytest.raises(TypeError, match="replace must be True or False"):
         ca.save(tmp_path, model(4), replace="no")

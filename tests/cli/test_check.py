@@ -31,12 +31,16 @@ def test_the_cpu_passes(run):
 def test_every_rule_has_a_check():
     classes = [value for value in vars(ca).values() if isinstance(value, type)]
     rules = {cls.__name__ for cls in classes if issubclass(cls, ca.Optimizer)} - {"Optimizer"}
-    assert set(check_tensors.RULES) == rules
+    assert set(check_tensors.RULES) == rules - {"DgcMomentum"}  # whose check is top_k
 
 
 @pytest.mark.parametrize(
     ("arch", "cublas", "counts"),
-    [(75, True, [4, 0, 0, 3]), (80, False, [4, 2, 0, 0]), (90, True, [4, 2, 2, 4])],
+    [
+        (75, True, [4, 0, 0, 0, 0, 3]),
+        (80, False, [4, 2, 0, 0, 0, 0]),
+        (90, True, [4, 2, 2, 2, 2, 4]),
+    ],
 )
 def test_each_kernel_is_checked_in_each_dtype_that_the_card_runs(simulator, arch, cublas, counts):
     simulator(arch=arch, cublas=cublas)
@@ -60,7 +64,7 @@ def test_the_checks_pass_and_reach_every_kernel(sim, run):
     assert set(counted.kernel_names) == {
         *(f"grad_add_{name}" for name in ("simt", "mma", "wgmma", "columns", "repack")),
         *("accumulate", "chunk_squares", "finish_norm", "unscale", "scatter_rows"),
-        *("measure", "decide", "probe", "sum_norms", "update"),
+        *("measure", "decide", "probe", "sum_norms", "update", "probe_and_update"),
     }
 
 

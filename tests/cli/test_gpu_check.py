@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from benchmarks import gpu_check, gpu_sanitized
+from benchmarks import gpu_check, gpu_dram, gpu_sanitized, gpu_steps
 from benchmarks.gpu_check import SANITIZED_TO_THE_END, Part
 from tests.cli.processes import rows_of
 
@@ -115,6 +115,31 @@ def test_what_the_sanitizer_says_decides_its_row(tmp_path, monkeypatch, script, 
 def test_the_sanitized_run_names_real_checks_and_ends_with_its_mark(sim, capsys):
     from cuaccum.cli import check
 
-    assert len(check.select(check.checks(0), gpu_sanitized.KINDS + gpu_sanitized.RULES)) == 9
+    assert len(check.select(check.checks(0), gpu_sanitized.KINDS + gpu_sanitized.RULES)) == 10
     gpu_sanitized.main(["scatter_rows"])
     assert capsys.readouterr().out == f"scatter_rows: 2 cases\n{SANITIZED_TO_THE_END}\n"
+
+
+def test_the_profilers_rows_are_summed_for_each_step(sim, tmp_path, capsys):
+    """A stand-in for the profiler reports 1,000 bytes for each metric of each real launch."""
+    with sim.count() as counted:
+        gpu_dram.take_steps(gpu_steps.TOY_MODELS["toy"])
+    rows = [
+        f'"{name}","dram__bytes_{way}.sum","1,000"'
+        for name in counted.kernel_names
+        for way in ("read", "write")
+        if name != "accumulate"
+    ]
+    report = "\n".join(["==PROF== Connected", '"Kernel Name","Metric Name","Metric Value"', *rows])
+    ncu = tmp_path / "ncu"
+    ncu.write_text(f"#!/bin/sh\ncat <<'END'\n{report}\nEND\n")
+    ncu.chmod(0o755)
+    assert gpu_dram.main(ncu, [(1000,)]) == 0
+    assert [line.split()[2] for line in capsys.readouterr().out.splitlines()] == [
+        "6.0",
+        "10.0",
+        "6.0",
+    ]
+    ncu.write_text("#!/bin/sh\necho ERR_NVGPUCTRPERM; exit 1\n")
+    assert gpu_dram.main(ncu, [(1000,)]) == 1
+    assert "ERR_NVGPUCTRPERM" in capsys.readouterr().out

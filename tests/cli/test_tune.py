@@ -13,7 +13,7 @@ from cuaccum.testing.check_products import Layer
 from cuaccum.testing.compare import WrongResult
 from cuaccum.testing.timing import Timer, Times
 from cuaccum.testing.workload import LAYOUTS, Shape, Workload, pinned
-from tests.cli.processes import rows_of, run_children_here
+from tests.cli.processes import plant_bug, rows_of, run_children_here
 
 SHAPE = "40x24x72"
 
@@ -54,7 +54,18 @@ def test_the_fastest_is_stored_and_then_used(run, capsys):
         ca.linear_grad_add(x, dy, layout="out_in")
     assert "gemmEx" in counted.array_operations  # untuned, so small a product goes to "mma"
     main(["info"])
-    assert "of 2 shape classes" in capsys.readouterr().out
+    assert "of 3 shape classes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("bug", [False, True])
+def test_lambs_orders_are_ranked_unless_one_is_wrong(run, monkeypatch, bug):
+    if bug:
+        plant_bug(monkeypatch, "step_cached.cu", "= sums;", "= {sums.x, 2 * sums.y};")
+    status, printed, stored = run(SHAPE)
+    *times, winner = rows_of(printed)["1728"]
+    ranking = [name for _, name in sorted(zip(map(float, times[::2]), ["passes", "cached"]))]  # noqa: B905
+    assert (status, len(ranking), winner) == (bug, 2 - bug, ranking[0])
+    assert stored["Lamb tensors=8192"] == " ".join(ranking)
 
 
 def spoil_cublas(monkeypatch, rows):
@@ -76,7 +87,7 @@ def test_a_kernel_that_fails_is_never_stored(run, monkeypatch, rows):
     status, printed, stored = run(SHAPE, "48x8x8")
     assert status == 1
     assert "WrongResult" in printed
-    assert len(stored) == 2
+    assert len(stored) == 3
     assert "cublas" not in " ".join(stored.values())
 
 
@@ -88,6 +99,7 @@ def test_an_earlier_win_of_a_kernel_that_now_fails_is_pointed_out(run, monkeypat
 
 def test_nothing_is_stored_if_all_fail(run, monkeypatch):
     monkeypatch.setattr(check_products, "add_all", lambda *_: None)
+    monkeypatch.setattr(ca, "Lamb", ca.AdamW)
     status, printed, stored = run(SHAPE)
     assert (status, stored) == (1, {})
     assert "Nothing was stored" in printed

@@ -61,6 +61,19 @@ def test_a_read_only_install_caches_only_the_kernels_in_use_at_home(read_only_in
     assert {path: path.stat().st_mtime_ns for path in home.rglob("*.nbc")} == cached
 
 
+def test_code_that_a_race_filed_under_another_signature_is_not_run(tmp_path):
+    (tmp_path / "halving.py").write_text(
+        "from cuaccum.cpu.jit import kernel\nhalf = kernel(lambda values: values[0] / 2)\n"
+    )
+    code = "import numpy, halving; print(*(halving.half(numpy.ones(1, t)) for t in 'fi'))"
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": f"{tmp_path}:{ROOT}"}
+    assert python("-c", code, env=env).split() == ["0.5", "0.5"]
+    first, second = tmp_path.rglob("*lambda*.nbc")
+    first.write_bytes(second.read_bytes())
+    assert python("-c", code, env=env).split() == ["0.5", "0.5"]
+    assert first.read_bytes() != second.read_bytes()
+
+
 def test_it_works_with_nowhere_to_write(read_only_install):
     step_with_home(read_only_install, read_only_install / "cuaccum" / "py.typed")
 

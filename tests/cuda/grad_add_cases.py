@@ -15,8 +15,10 @@ from cuaccum.tables import GradAdd
 SIMT = pytest.param("simt")
 MMA = pytest.param("mma")
 WGMMA = pytest.param("wgmma", marks=pytest.mark.sim(arch=90))
+WGMMA_PAIR = pytest.param("wgmma_pair", marks=pytest.mark.sim(arch=90))
 CUBLAS = pytest.param("cublas", marks=pytest.mark.sim(cublas=True))
 OURS = [SIMT, MMA, WGMMA]
+WITH_PAIR = [*OURS, WGMMA_PAIR]
 
 LAYOUTS = ("dense", "padded", "shifted", "transposed", "spaced", "reversed", "broadcast")
 MARGIN = 64  # elements of NaN on either side of an accumulator

@@ -8,8 +8,8 @@ from tests.cuda.grad_add_cases import (
     CUBLAS,
     LAYOUTS,
     MMA,
-    OURS,
     SIMT,
+    WITH_PAIR,
     Case,
     Job,
     backend,
@@ -20,7 +20,7 @@ from tests.cuda.grad_add_cases import (
 )
 from tests.simulator.ptx import SCHEDULES
 
-ALL = [*OURS, CUBLAS]
+ALL = [*WITH_PAIR, CUBLAS]
 
 
 def random_case(gpu, kernel, rng, dtype, terms=1):
@@ -33,7 +33,7 @@ def random_case(gpu, kernel, rng, dtype, terms=1):
     rows = [pick([1, 5, 16, 33, 70]) for _ in range(terms)]
     layouts = LAYOUTS[:4] if kernel == "cublas" else LAYOUTS
     narrow, shift = dtype.itemsize == 2 and rng.random() < 0.3, pick([0, 0, 1])
-    if kernel == "wgmma":
+    if "wgmma" in kernel:
         q, narrow, shift = -(-q // 4) * 4, False, 0
     return Case(
         gpu, p, q, rows, dtype,
@@ -80,7 +80,7 @@ def test_every_layout_on_either_side(gpu, kernel):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("kernel", OURS)
+@pytest.mark.parametrize("kernel", WITH_PAIR)
 def test_the_pipeline_under_every_warp_schedule(sim, kernel, schedule):
     """More steps than stages, across terms, with a second tile for the persistent kernel."""
     sim.schedule, backend().multiprocessors = schedule, 1
@@ -95,7 +95,7 @@ def test_the_shallower_ring_of_cards_with_less_shared_memory(sim):
     assert 2 * (counted.launches[0].shared_bytes + 1024) <= 100 * 1024
 
 
-@pytest.mark.parametrize("kernel", OURS)
+@pytest.mark.parametrize("kernel", WITH_PAIR)
 def test_more_tiles_than_a_band_holds(gpu, kernel):
     run_and_check(gpu, kernel, Case(gpu, 13 * 128 + 8, 264, [3], bias="left"))
 
@@ -104,14 +104,14 @@ def test_more_tiles_than_a_band_holds(gpu, kernel):
 def eager_splits(gpu, monkeypatch):
     """Makes splitting look free, so that a few rows are enough for it."""
     kernels = module("grad_add.kernels")
-    for kernel in (kernels.SIMT, kernels.MMA, kernels.WGMMA):
+    for kernel in kernels.OURS.values():
         monkeypatch.setitem(vars(kernel), "overhead", 1)
     module("grad_add")._GROUP_RECIPES.cache_clear()
     module("grad_add")._SINGLE_RECIPES.cache_clear()
 
 
 @pytest.mark.parametrize("bias", ["left", "right"])
-@pytest.mark.parametrize("kernel", OURS)
+@pytest.mark.parametrize("kernel", WITH_PAIR)
 def test_split_rows_give_the_same_bits_on_every_run(gpu, kernel, bias, eager_splits):
     rows = [20, 7, 35] if kernel == "simt" else [150, 7, 270]
     runs = [Case(gpu, 136, 40, rows, bias=bias, overwrite=(bias == "left", False)) for _ in "ab"]
@@ -120,13 +120,17 @@ def test_split_rows_give_the_same_bits_on_every_run(gpu, kernel, bias, eager_spl
     assert runs[0].bits() == runs[1].bits()
 
 
-@pytest.mark.parametrize("kernel", OURS)
+@pytest.mark.parametrize("kernel", WITH_PAIR)
 def test_a_busy_expert_is_split_within_its_group(sim, kernel, eager_splits):
+    backend().multiprocessors = 8
     rows = 8 if kernel == "simt" else 64
     cases = [Case(sim, 24, 40, [count]) for count in (3, 9 * rows + 1, 0, rows)]
     with sim.count() as counted:
         run_and_check(sim, kernel, *cases)
-    assert counted.kernel_names == [f"grad_add_{kernel}", "grad_add_columns"]
+    assert counted.kernel_names == [
+        module("grad_add.kernels").OURS[kernel].name,
+        "grad_add_columns",
+    ]
 
 
 @pytest.mark.parametrize(("dtype", "narrow"), [(FLOAT16, True), (FLOAT64, False)])
@@ -191,11 +195,11 @@ def test_float32_keeps_every_bit(gpu, kernel):
 def small_tables(gpu, monkeypatch):
     """Tables of 2 jobs and 3 terms, so that a small group overflows them."""
     kernels = module("grad_add.kernels")
-    for kernel in (kernels.SIMT, kernels.MMA, kernels.WGMMA, kernels.COLUMNS):
+    for kernel in (*kernels.OURS.values(), kernels.COLUMNS):
         monkeypatch.setitem(vars(kernel), "capacity", kernels.Capacity(2, 3))
 
 
-@pytest.mark.parametrize("kernel", OURS)
+@pytest.mark.parametrize("kernel", WITH_PAIR)
 def test_groups_larger_than_a_table(gpu, kernel, small_tables):
     cases = [Case(gpu, 8, 16, [3] * terms, overwrite=(True, True)) for terms in (1, 1, 1, 7, 2)]
     run_and_check(gpu, kernel, *cases)
@@ -213,7 +217,7 @@ def test_a_16_bit_accumulator_is_rounded_once_however_many_terms(gpu, small_tabl
     assert (gpu.host(weight) == (516 if matrix else 512)).all()
 
 
-@pytest.mark.parametrize("kernel", OURS)
+@pytest.mark.parametrize("kernel", WITH_PAIR)
 def test_a_captured_group_replays(gpu, kernel, eager_splits):
     """With a split and a repacked input, whose temporaries must outlive the capture."""
     rows = [60] if kernel == "simt" else [400]

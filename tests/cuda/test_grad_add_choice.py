@@ -164,7 +164,7 @@ class TestTuning:
         [b'{"version": 1, "winn', b"\xff\x00\xfe", b"[]", b'{"version": 2}', b'{"version": 1}'],
     )
     def test_a_damaged_file_warns_and_is_replaced(self, sim, content):
-        file = module("grad_add.tuned").path(backend().name)
+        file = module("tuned").path(backend().name)
         file.write_bytes(content)
         with pytest.warns(RuntimeWarning, match=file.name):
             assert chosen(jobs(64, 64, 64)) == "mma"
@@ -174,7 +174,7 @@ class TestTuning:
 
     def test_a_failed_write_keeps_the_old_file(self, sim, monkeypatch):
         self.record(jobs(64, 64, 64), "simt")
-        file = module("grad_add.tuned").path(backend().name)
+        file = module("tuned").path(backend().name)
 
         def disk_is_full(descriptor):
             raise OSError("No space left on device")

@@ -16,6 +16,7 @@ from tests.cuda.grad_add_cases import (
 )
 from tests.cuda.variants import grad_add_variants
 from tests.simulator import nvrtc
+from tests.simulator.ptx.engine import op
 
 
 def count(sim, kernel, *cases):
@@ -50,6 +51,33 @@ def test_one_launch_adds_to_weight_and_bias_with_no_waste(sim, kernel, bias):
     left, right = case.job.terms[0]
     assert counted.bytes_read(left) == left.nbytes * 256 // tile_q
     assert counted.bytes_read(right) == right.nbytes * 128 // tile_p
+
+
+@pytest.mark.sim(arch=90)
+@pytest.mark.parametrize(("kernel", "kilobytes"), [("wgmma", 48), ("wgmma_pair", 32)])
+def test_a_pair_shares_its_loads(sim, kernel, kilobytes):
+    case, blocks, steps = Case(sim, 256, 256, [128]), 2, 2
+    counted = count(sim, kernel, case)
+    assert sum(map(counted.bytes_read, case.job.terms[0])) == 1024 * kilobytes * blocks * steps
+    assert_no_waste(counted)
+
+
+@pytest.mark.sim(arch=90)
+@pytest.mark.parametrize("rows", [8, 600])
+@pytest.mark.parametrize("kernel", ["wgmma_prefetch", "wgmma_pair"])
+def test_what_is_added_to_was_prefetched_once(sim, kernel, rows):
+    sim.traced = True
+    added, overwritten = (Case(sim, 264, 40, [rows], overwrite=(o, o)) for o in (False, True))
+    (ran,) = count(sim, kernel, added, overwritten).launches
+    start, size = added.matrix.array.data.ptr, added.matrix.array.nbytes
+    prefetches = np.zeros(size, int)
+    for address, length, flags in ran.counts.accesses.tolist():
+        if flags == op.PREFETCH:
+            assert start <= address <= start + size - length
+            prefetches[address - start :][:length] += 1
+        elif start <= address < start + size:
+            assert prefetches[address - start :][:length].all()
+    assert (prefetches == 1).all()
 
 
 def test_the_tensor_core_kernel_moves_all_but_the_bias_16_bytes_at_a_time(sim):

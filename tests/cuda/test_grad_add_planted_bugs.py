@@ -7,7 +7,7 @@ import pytest
 from tests.cli.processes import plant_bug
 from tests.cuda import test_huge
 from tests.cuda.grad_add_cases import (
-    OURS,
+    WITH_PAIR,
     Case,
     backend,
     launch,
@@ -36,10 +36,17 @@ BUGS = {
         "no row bound on output": ("if (row >= rows) break;", "", (WRONG, Fault)),
     },
     "wgmma": {
-        "stage freed in use": ("step > 0) ring.empty(1)", "step > 0) ring.empty(0)", Fault),
+        "stage freed in use": ("step > 0) ring.release(1)", "step > 0) ring.release(0)", Fault),
         "no proxy fence": ("fence_async_proxy();\n    __syncwarp();", "__syncwarp();", Fault),
         "buffer reused early": ("wait_for_box_sources<1>()", "wait_for_box_sources<2>()", Fault),
-        "arrival missing": ("if (lane == 0) ring.empty().arrive();", "", (Deadlock, Trap)),
+        "arrival missing": ("ring.release();", "", (Deadlock, Trap)),
+    },
+    "wgmma_pair": {
+        "early exit": ("if (CLUSTER > 1) end_cluster();", "", Race),
+        "early start": ("if (CLUSTER > 1) start_cluster();", "", Fault),
+        "barriers not fenced": ("if (CLUSTER > 1) fence_barrier_inits();", "", Race),
+        "one block's count": (".init(CLUSTER *", ".init(", Fault),
+        "no multicast": ('"h"(u16(3))', '"h"(u16(1 << blockIdx.x % 2))', (Deadlock, Trap)),
     },
 }
 
@@ -50,7 +57,7 @@ def run_under_every_schedule(sim, kernel):
         run_and_check(sim, kernel, Case(sim, 8, 104, [330]))
 
 
-@pytest.mark.parametrize("kernel", OURS)
+@pytest.mark.parametrize("kernel", WITH_PAIR)
 def test_the_sound_kernels_pass_the_same_trial(sim, kernel):
     run_under_every_schedule(sim, kernel)
 
@@ -60,13 +67,13 @@ def test_the_sound_kernels_pass_the_same_trial(sim, kernel):
 )
 def test_a_planted_bug_is_caught(simulator, monkeypatch, kernel, bug):
     sound, broken, error = BUGS[kernel][bug]
-    sim = simulator(arch=90 if kernel == "wgmma" else 80)
+    sim = simulator(arch=90 if "wgmma" in kernel else 80)
     compiler = module("compiler")
     source = compiler.source
 
     def edited(filename, **defines):
         code = source(filename, **defines)
-        if filename == f"grad_add_{kernel}.cu" and code.count(sound) != 1:
+        if filename == module("grad_add.kernels").OURS[kernel].filename and code.count(sound) != 1:
             pytest.fail(f"{sound!r} is not in {filename} exactly once")
         return code.replace(sound, broken)
 

@@ -12,10 +12,10 @@ def grad_add_variants():
     from cuaccum.cuda.grad_add import kernels, repack
 
     found = [(repack.SOURCE, {}, 75, None)]
-    for k in kernels.SIMT, kernels.MMA, kernels.WGMMA, kernels.COLUMNS:
+    for k in *kernels.OURS.values(), kernels.COLUMNS:
         extras = [{"STAGES": n} for n in kernels.MMA_STAGES] if k is kernels.MMA else [{}]
         for dtype, capacity, more in product(k.dtypes, k.capacities, extras):
-            macros = kernels.macros(dtype, capacity) | more
+            macros = kernels.macros(k, dtype, capacity) | more
             found.append((k.filename, macros, k.lowest_arch, k.exact_arch))
     return found
 
@@ -29,6 +29,7 @@ def variants():
         *((name, spans) for name in ("accumulate.cu", "fingerprint.cu", "norm.cu", "unscale.cu")),
         *(("step_measure.cu", {"USED_WORDS": step.used_words(n)}) for n in (1, MAX_TENSORS)),
         *(("step_update.cu", step.rule_macros(rule)) for rule in RULES.values()),
+        ("step_cached.cu", step.rule_macros(RULES["Lamb"])),
         ("step_decide.cu", {}),
         ("step_sparse.cu", {}),
         *(("scatter_rows.cu", {"ROW_DTYPE": code}) for code in range(3)),

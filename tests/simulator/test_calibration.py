@@ -17,7 +17,7 @@ pytestmark = pytest.mark.sim
 FOLDER = Path(__file__).parent / "calibration"
 FIXTURES = {
     name: fixture
-    for manifest in ("manifest.json", "generated.json")
+    for manifest in ("manifest.json", "generated.json", "generated_pair.json")
     for name, fixture in json.loads((FOLDER / manifest).read_text())["fixtures"].items()
 }
 PRODUCTS = [name for name, fixture in FIXTURES.items() if fixture["kind"] == "gemm"]
@@ -29,6 +29,8 @@ DELICATE = re.compile(
     r"(?<![\w.%$])((?:w?mma|wgmma|tcgen05|(?:ld|st|mov)matrix|cp|tensormap|mbarrier|bar|barrier"
     r"|fence|setmaxnreg|elect)\.[\w.:]+)([^;]*);"
 )
+# Triton never emits it, and it cannot change a result.
+PREFETCH = "cp.async.bulk.prefetch.tensor.2d.L2.global with 1 operands"
 
 
 def text_of(name):
@@ -84,7 +86,7 @@ def check_product(name, text, schedule):
         rows, columns = array.shape
         sizes = {"rows": rows, "cols": columns, "row_stride": columns, "col_stride": 1}
         values |= {f"{key}_{part}": size for part, size in sizes.items()}
-    run(name, text, (2, 2), values, schedule)
+    run(name, text, (2 * fixture.get("cluster", 1), 2), values, schedule)
     expected = left @ right + (0 if fixture.get("overwrites") else start)
     np.testing.assert_array_equal(arrays["c"], expected)
 
@@ -125,6 +127,12 @@ def test_every_fixture_is_run_and_holds_no_path():
         ("atb_ring_f16", r"wgmma\.fence.*;", "", ptx.Race),
         ("atb_ring_f16", r"fence\.proxy.*;", "", ptx.Race),
         ("atb_ring_f16", r"(setmaxnreg\.inc\S*\s*)232", r"\g<1>256", ptx.Deadlock),
+        ("atb_pair", r"(mov\.b16\s+%rs1), 3;", r"\1, 1;", ptx.Deadlock),
+        ("atb_pair", r"(mov\.b16\s+%rs1), 3;", r"\1, 7;", ptx.Fault),
+        ("atb_pair", r"(mbarrier\.init.*), 2;", r"\1, 1;", ptx.Fault),
+        ("atb_pair", r".*fence\.mbarrier_init.*;", "", ptx.Race),
+        ("atb_pair", r"barrier\.cluster.*;", "", ptx.Fault),
+        ("atb_pair", r"arrive\.shared::cluster", "arrive.shared::cta", ptx.BadAccess),
     ],
 )
 def test_broken_fixture_is_caught(name, pattern, replacement, error):
@@ -146,7 +154,7 @@ def forms(text):
 
 
 def uncovered(text):
-    return forms(text) - set().union(*(forms(text_of(name)) for name in FIXTURES))
+    return forms(text) - {PREFETCH} - set().union(*(forms(text_of(name)) for name in FIXTURES))
 
 
 def test_our_kernels_use_only_forms_that_a_fixture_has(sim):

@@ -121,6 +121,37 @@ def test_training_matches_torch(place, moved_late):
     assert_same_weights(ours, theirs, 1e-5)
 
 
+class Routed(nn.Module):
+    """Small whole numbers throughout, so that every route gives the same sums."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(16, 8), nn.Linear(8, 16, bias=False)
+        self.head.weight, self.experts = self.table.weight, nn.Parameter(torch.empty(2, 8, 8))
+        for seed, p in enumerate(self.parameters()):
+            p.data = batch(seed, FP32, p.shape).sign()
+
+    def forward(self, tokens):
+        return self.head(cat.fused_grouped_linear(self.table(tokens), self.experts, [1, 3])).sum()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_embeddings_experts_and_compact_state(place, compiled):
+    tokens, plain, model = torch.tensor([3, 5, 3, 0]), Routed(), fused(Routed().to(place, BF16))
+    opt = cat.AdamW(model.parameters(), master_dtype="int16", state_dtype="int8")
+    reference = torch.optim.AdamW(plain.parameters())
+    (torch.compile(model, backend="aot_eager") if compiled else model)(tokens.to(place)).backward()
+    table = plain.table(tokens)
+    plain.head(
+        torch.cat([table[:1] @ plain.experts[0].T, table[1:] @ plain.experts[1].T])
+    ).sum().backward()
+    opt.step()
+    reference.step()
+    for p, q in zip(model.parameters(), plain.parameters(), strict=True):
+        assert torch.equal(p.grad.cpu(), q.grad)
+        torch.testing.assert_close(opt.master(p).cpu(), q.detach())
+
+
 def test_state_made_on_the_device_resumes_on_the_cpu(place):
     first, second = fused(mlp(BF16).to(place)), fused(mlp(BF16))
     opt, resumed = (cat.SGD(model.parameters(), **MOMENTUM) for model in (first, second))

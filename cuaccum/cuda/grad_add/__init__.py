@@ -8,11 +8,12 @@ import cupy
 
 from cuaccum.arrays import Dtype
 from cuaccum.backend import Stream
+from cuaccum.cuda import tuned
 from cuaccum.cuda.device import Gpu
 from cuaccum.cuda.driver import on_device
-from cuaccum.cuda.grad_add import blas, tuned
-from cuaccum.cuda.grad_add.choice import KERNELS, choose, obstacle
-from cuaccum.cuda.grad_add.kernels import COLUMNS, MMA, SIMT, WGMMA
+from cuaccum.cuda.grad_add import blas
+from cuaccum.cuda.grad_add.choice import KERNELS, choose, obstacle, shape_class
+from cuaccum.cuda.grad_add.kernels import COLUMNS, OURS
 from cuaccum.cuda.grad_add.launcher import launch
 from cuaccum.cuda.grad_add.recipe import Recipe
 from cuaccum.cuda.grad_add.work import Work, describe, rounding
@@ -25,10 +26,8 @@ __all__ = [
     "choose",
     "describe",
     "record_ranking",
-    "tuned",
+    "shape_class",
 ]
-
-_OURS = {"simt": SIMT, "mma": MMA, "wgmma": WGMMA}
 
 
 class Replay:
@@ -61,7 +60,7 @@ def _recipe(replay: Replay, rounded: tuple[int, ...]) -> Recipe:
         if kernel == "cublas":
             blas.launch(recipe, work)
         else:
-            launch(recipe, _OURS[kernel], work.dtype, work.products)
+            launch(recipe, OURS[kernel], work.dtype, work.products)
             launch(recipe, COLUMNS, work.dtype, work.biases)
     return recipe
 
@@ -81,7 +80,7 @@ def record_ranking(gpu: Gpu, work: Work, kernels: Sequence[str]) -> None:
         raise ValueError(f"kernels must each be one of {KERNELS}, not {kernels!r}")
     if not work.products:
         raise ValueError("jobs must hold a product to tune, but none writes a matrix")
-    tuned.record(gpu.name, work, [_require(kernel, gpu, work) for kernel in kernels])
+    tuned.record(gpu.name, shape_class(work), [_require(kernel, gpu, work) for kernel in kernels])
     _SINGLE_RECIPES.cache_clear()
     _GROUP_RECIPES.cache_clear()
 

@@ -1,10 +1,12 @@
 """Which kernels can do some work, and which one does it unless the caller says."""
 
+from cuaccum.cuda import tuned
 from cuaccum.cuda.device import Gpu
-from cuaccum.cuda.grad_add import blas, repack, tuned
+from cuaccum.cuda.grad_add import blas, repack
+from cuaccum.cuda.grad_add.kernels import OURS
 from cuaccum.cuda.grad_add.work import Work, is_16_bit
 
-KERNELS = ("simt", "mma", "wgmma", "cublas")
+KERNELS = (*OURS, "cublas")
 
 # In multiply-adds for each term. A term below LARGE takes less time than a second launch does.
 LARGE = 2**27
@@ -14,12 +16,28 @@ SHORT_ROWS = {"mma": 512, "simt": 64}
 SHORT_ROWS_FROM_HOPPER = 128  # for "mma", which there reaches only a part of the cores' rate
 
 
+def shape_class(work: Work) -> str:
+    """Names the calls that share a ranking: those alike once sizes round up to powers of two."""
+    largest = max(work.products, key=lambda it: it.p * it.q * sum(term[2] for term in it.terms))
+    terms = len(largest.terms)
+    rows = sum(term[2] for term in largest.terms) // max(terms, 1)
+    sizes = (largest.p, largest.q, rows, terms, len(work.products))
+    name = "{} {}x{} rows={} terms={} jobs={}".format(
+        work.dtype.name, *(1 << max(size - 1, 0).bit_length() for size in sizes)
+    )
+    if is_16_bit(largest.matrix):
+        name += " 16-bit-output"
+    if work.dtype.itemsize == 2 and not repack.is_packed(largest):
+        name += " strided"
+    return name
+
+
 def choose(gpu: Gpu, work: Work) -> str:
     """The kernel for `kernel="auto"`. It follows from shapes and stored results; nothing is timed.
 
     Ours must be measured to win before they take long products from cuBLAS.
     """
-    for kernel in tuned.ranking(gpu.name, work):
+    for kernel in tuned.rankings(gpu.name).get(shape_class(work), []) if work.products else []:
         if kernel in KERNELS and not obstacle(kernel, gpu, work):
             return kernel
 

@@ -1,6 +1,6 @@
 """Our grad-add kernels as the host sees them. The numbers repeat those in the .cu files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -32,6 +32,12 @@ class Kernel:
     overhead: int  # the time to start and finish a block, or to combine slices, in steps
     capacities: tuple[Capacity, ...] = (SINGLE, FEW, GROUP)  # a launch takes the first that fits
     exact_arch: str | None = None
+    prefetches: bool = False  # its part of the accumulator, into L2
+    cluster: int = 1  # blocks that share their loads of the right input
+
+    @property
+    def uses_tma(self) -> bool:
+        return self.name == WGMMA.name
 
     @property
     def filename(self) -> str:
@@ -43,7 +49,7 @@ class Kernel:
             # Four rows for each thread, but at least 128 bytes of each row for the block.
             layers = min(32, 1 << (max(rows - 1, 0) // 4).bit_length())
             return 1, self.threads // layers * 16 // dtype.itemsize
-        if self is WGMMA:
+        if self.uses_tma:
             return 128, 256
         if self is MMA:
             return 128, 128
@@ -89,26 +95,35 @@ COLUMNS = Kernel(
     saturating_blocks=2,
     overhead=2,
 )
+OURS = {
+    "simt": SIMT,
+    "mma": MMA,
+    "wgmma": WGMMA,
+    "wgmma_prefetch": replace(WGMMA, prefetches=True),
+    "wgmma_pair": replace(WGMMA, prefetches=True, cluster=2),
+}
 
 MMA_STAGES = (3, 4)
 _MMA_STAGE_BYTES = 16 * 1024
 _WGMMA_SHARED_BYTES = (4 * 48 + 32 + 1) * 1024 + 64  # ring, sums, slack for alignment, barriers
 
 
-def macros(dtype: Dtype, capacity: Capacity) -> dict[str, object]:
-    return {"INPUT": DTYPE_CODES[dtype], "JOBS": capacity.jobs, "TERMS": capacity.terms}
+def macros(kernel: Kernel, dtype: Dtype, capacity: Capacity) -> dict[str, object]:
+    hopper = {"PREFETCH": int(kernel.prefetches), "CLUSTER": kernel.cluster}
+    table = {"INPUT": DTYPE_CODES[dtype], "JOBS": capacity.jobs, "TERMS": capacity.terms}
+    return {**table, **(hopper if kernel.uses_tma else {})}
 
 
 @cache
 def load(gpu: Gpu, kernel: Kernel, dtype: Dtype, capacity: Capacity) -> tuple[Any, int]:
     """The compiled kernel, ready to launch on this GPU, and its bytes of dynamic shared memory."""
-    defines, shared_bytes = macros(dtype, capacity), 0
+    defines, shared_bytes = macros(kernel, dtype, capacity), 0
     if kernel is MMA:
         # As deep a ring as lets two blocks share a multiprocessor. CUDA keeps 1 KB for each.
         fitting = (gpu.max_shared_bytes - 1024) // (2 * _MMA_STAGE_BYTES)
         defines["STAGES"] = stages = max(min(fitting, MMA_STAGES[-1]), MMA_STAGES[0])
         shared_bytes = stages * _MMA_STAGE_BYTES
-    elif kernel is WGMMA:
+    elif kernel.uses_tma:
         shared_bytes = _WGMMA_SHARED_BYTES
     if kernel.exact_arch:
         function = compiler.kernel_for(kernel.exact_arch, kernel.filename, kernel.name, **defines)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from cuaccum.arrays import DTYPE_CODES, Dtype, round_up, sum_dtype
 from cuaccum.cuda.grad_add import repack, tensor_maps
-from cuaccum.cuda.grad_add.kernels import COLUMNS, MMA, WGMMA, Capacity, Kernel, load
+from cuaccum.cuda.grad_add.kernels import COLUMNS, MMA, Capacity, Kernel, load
 from cuaccum.cuda.grad_add.plan import Plan, plan
 from cuaccum.cuda.grad_add.recipe import Argument, Recipe
 from cuaccum.cuda.grad_add.work import NO_OUTPUT, Job, Output, column_sums, is_16_bit
@@ -62,14 +62,14 @@ def _launch_batch(
     placed, heights = [], []
     for placement in layout.placements:
         job, splits = batch[placement.product], placement.splits
-        if kernel is MMA or kernel is WGMMA:
+        if kernel is MMA or kernel.uses_tma:
             job = repack.packed(recipe, job)
         placed.append(_into_slices(recipe, dtype, job, splits, combines) if splits > 1 else job)
         heights.append(round_up(job.p, _SLICE_ROWS) * splits if splits > 1 else job.p)
 
     blocks, arguments = layout.blocks, [_table(capacity, placed, layout)]
-    if kernel is WGMMA:
-        blocks = min(blocks, gpu.multiprocessors)
+    if kernel.uses_tma:
+        blocks = min(blocks, max(gpu.multiprocessors // kernel.cluster, 1) * kernel.cluster)
         arguments.insert(0, tensor_maps.argument(gpu, dtype, capacity, placed, heights))
     recipe.launch(function, blocks, kernel.threads, arguments, shared_bytes)
     launch(recipe, COLUMNS, sum_dtype(dtype), combines, may_split=False)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cuaccum.arrays import Dtype
+from cuaccum.arrays import Dtype, round_up
 from cuaccum.cuda.grad_add.kernels import Kernel
 
 Shape = tuple[int, int, int]  # p, q, rows with each term's rounded up to whole steps
@@ -30,7 +30,8 @@ def plan(kernel: Kernel, dtype: Dtype, shapes: list[Shape], multiprocessors: int
     for index, (p, q, rows) in enumerate(shapes):
         tile_p, tile_q = kernel.tile(dtype, rows)
         steps = -(-rows // kernel.depth)
-        whole.append(Placement(index, 0, 1, steps, steps, -(-p // tile_p), -(-q // tile_q), tile_q))
+        tiles_p = round_up(-(-p // tile_p), kernel.cluster)  # a spare tile is all zeros
+        whole.append(Placement(index, 0, 1, steps, steps, tiles_p, -(-q // tile_q), tile_q))
     work = sum(part.steps * part.tiles_p * part.tiles_q for part in whole)
     wave = kernel.saturating_blocks * multiprocessors
 

@@ -108,7 +108,8 @@ def ring(a, b, c, R):
 
 
 def compile_fixture(name, source, arch, params, about):
-    kernel = triton.compile(source, GPUTarget("cuda", arch, 32), {"num_warps": 4})
+    options = {"num_warps": 4, "num_ctas": about.get("cluster", 1)}
+    kernel = triton.compile(source, GPUTarget("cuda", arch, 32), options)
     lines = (line.split("//")[0].rstrip() for line in kernel.asm["ptx"].splitlines())
     ptx = "\n".join(filter(None, lines)) + "\n"
     (HERE / f"{name}.ptx").write_text(ptx)

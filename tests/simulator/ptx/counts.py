@@ -31,3 +31,4 @@ class Counts:
     bank_conflicts: int  # wavefronts beyond one for each phase of a request
     instructions: int  # executed by warps
     by_instruction: list[Waste]  # the worst first
+    accesses: np.ndarray | None  # if traced: the global ones, in order, as records of ACCESS

@@ -7,15 +7,22 @@ from functools import cache
 import numpy as np
 
 from .counts import Counts, Waste
-from .engine import blocks, entry, global_races, state
+from .engine import blocks, entry, global_races, op, state
 from .engine.problems import PROBLEMS
 from .errors import Fault, Unsupported
 from .parse import parse
 from .program import ModuleMemory, Program
-from .workspace import MAX_SHARED_BYTES, Workspace
+from .workspace import MAX_SHARED_BYTES, MAX_WARPS, Workspace
 
 INSTRUCTION_LIMIT = 100_000_000
-_DIRECTIVES = {"maxntid", "reqntid", "minnctapersm", "maxnreg"}
+_DIRECTIVES = {
+    "maxntid",
+    "reqntid",
+    "minnctapersm",
+    "maxnreg",
+    "explicitcluster",
+    "reqnctapercluster",
+}
 _MAX_GRID, _MAX_BLOCK = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 _LOCK = threading.Lock()
 _workspace = cache(Workspace)
@@ -33,6 +40,12 @@ class Kernel:
             raise Unsupported(f"{self.name}: directive .{min(unknown)}")
         self.parameter_sizes = [parameter.size for parameter in function.parameters]
         self.static_shared_bytes = program.static_shared_bytes
+        self._cluster, *others = directives.get("reqnctapercluster", [1])
+        if self._cluster > state.MAX_CLUSTER or math.prod(others) > 1:
+            raise Unsupported(f"{self.name}: a cluster other than two blocks along x")
+        shares_registers = (program.code["op"] == op.SET_REGISTERS).any()
+        if self._cluster > 1 and (self.static_shared_bytes or shares_registers):
+            raise Unsupported(f"{self.name}: static shared memory or setmaxnreg in a cluster")
         required = directives.get("reqntid")
         self._required_block = required and (*required, 1, 1)[:3]
         self.max_threads = math.prod(required or directives.get("maxntid", [1024]))
@@ -43,7 +56,9 @@ class Kernel:
         fields = {
             "code": program.code.ctypes.data,
             "lists": program.lists.ctypes.data,
-            "constants": program.constant_rows.ctypes.data + program.constant_rows.nbytes,
+            "constants": program.constant_rows.ctypes.data + program.constant_rows[0].nbytes,
+            "constant_bytes": program.constant_rows[0].nbytes,
+            "cluster": self._cluster,
             "poisoned": program.poisoned.ctypes.data,
             "poisoned_count": len(program.poisoned),
             "register_count": len(program.register_bits),
@@ -66,6 +81,10 @@ class Kernel:
             raise Fault(f"{self.name}: block {block} is not the required {self._required_block}")
         if not 0 <= shared_bytes <= MAX_SHARED_BYTES - self.static_shared_bytes:
             raise Fault(f"{self.name}: no GPU has {shared_bytes} bytes of dynamic shared memory")
+        if grid[0] % self._cluster:
+            raise Fault(f"{self.name}: grid {grid} is not of whole clusters of {self._cluster}")
+        if self._cluster * blocks.block_warps(math.prod(block), self._cluster) > MAX_WARPS:
+            raise Unsupported(f"{self.name}: a cluster of more than {MAX_WARPS} warps")
         if math.prod(grid) > global_races.MAX_BLOCKS:
             raise Unsupported(f"{self.name}: more than {global_races.MAX_BLOCKS} blocks")
 
@@ -80,7 +99,7 @@ class Kernel:
 
     def launch(
         self, grid, block, args, shared_bytes, allocations, schedule="forward", seed=0,
-        *, instruction_limit=INSTRUCTION_LIMIT,
+        *, instruction_limit=INSTRUCTION_LIMIT, traced=False,
     ):  # fmt: skip
         """Runs the kernel on host memory, within the sorted (start, end) rows of `allocations`.
 
@@ -94,7 +113,9 @@ class Kernel:
         ranges = np.zeros((len(allocations) + 1, 4), np.int64)
         ranges[:-1, :2] = np.reshape(allocations, (-1, 2))
         traffic = np.zeros((len(self._program.code), 5), np.int64)
-        block_count, warp_count = math.prod(grid), -(-math.prod(block) // 32)
+        block_count = math.prod(grid)
+        warp_count = self._cluster * blocks.block_warps(math.prod(block), self._cluster)
+        trace = np.empty(state.MAX_ACCESSES, state.ACCESS) if traced else None
         order = np.zeros(block_count, np.int64)
         published = np.empty((block_count, warp_count, 2), np.int64)
         with _LOCK:
@@ -106,6 +127,7 @@ class Kernel:
                 space.thread_memory(warp_count * self._warp_bytes),
                 order.ctypes.data, published.ctypes.data,
                 state.SCHEDULES.index(schedule), seed % 2**63, instruction_limit, self._registers,
+                trace.ctypes.data if traced else 0,
             ]  # fmt: skip
             space.fields[: len(fields)] = fields
             try:
@@ -113,20 +135,22 @@ class Kernel:
             except state.Stopped:
                 _workspace.cache_clear()  # its shadow state was left in the middle of a block
                 raise self._error(space.machine, grid, block) from None
-            return self._counts(space.machine, ranges[:-1], traffic)
+            return self._counts(space.machine, ranges[:-1], traffic, trace)
 
     def _error(self, machine, grid, block):
         error, message = PROBLEMS[machine["problem"]]
         texts, first, second = self._program.texts, int(machine["first"]), int(machine["second"])
         other = f"`{texts[second]}`" if "{other}" in message else ""
-        thread = 32 * int(machine["warp"]) + max(int(machine["lane"]), 0)
+        rank, warp = divmod(int(machine["warp"]), int(machine["block_warps"]))
+        thread = 32 * warp + max(int(machine["lane"]), 0)
+        index = int(machine["block"]) * self._cluster + rank
         return error(
             f"{self.name}: {message.format(first, second, other=other)}\n"
-            f"  at `{texts[machine['pc']]}`, block {_coordinates(int(machine['block']), grid)}, "
+            f"  at `{texts[machine['pc']]}`, block {_coordinates(index, grid)}, "
             f"thread {_coordinates(thread, block)}"
         )
 
-    def _counts(self, machine, ranges, traffic):
+    def _counts(self, machine, ranges, traffic, trace):
         used = np.flatnonzero(traffic[:, 0] | traffic[:, 3])
         traffic = traffic[used]
         waste = [
@@ -142,6 +166,7 @@ class Kernel:
         return Counts(
             int(read.sum()), int(written.sum()), read, written, widths,
             *traffic.sum(axis=0).tolist(), int(machine["instructions"]), waste,
+            None if trace is None else trace[: machine["trace_length"]].copy(),
         )  # fmt: skip
 
 

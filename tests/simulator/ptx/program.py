@@ -11,7 +11,16 @@ from . import flow
 from .decode import Statement, decode
 from .decode.statement import SPACES, Register, Symbol, Target, literal, type_named
 from .engine import op
-from .engine.state import ABSENT, INSTRUCTION, POISON, ROW_BYTES, SHARED_START, SPECIAL_REGISTERS
+from .engine.state import (
+    ABSENT,
+    INSTRUCTION,
+    MAX_CLUSTER,
+    POISON,
+    RANK_SHIFT,
+    ROW_BYTES,
+    SHARED_START,
+    SPECIAL_REGISTERS,
+)
 from .errors import Unsupported
 from .parse import Label, variable
 
@@ -211,8 +220,9 @@ class Program:
 
         self.static_shared_bytes = _aligned(self.static_shared_bytes, self._dynamic_alignment)
         dynamic_start = SHARED_START + self.static_shared_bytes
-        values = [dynamic_start if value == _DYNAMIC else value for value in self.constants]
-        self.constant_rows = np.repeat(np.array(values[::-1], np.int64), 32)
+        starts = [dynamic_start | rank << RANK_SHIFT for rank in range(MAX_CLUSTER)]
+        values = [[at if v == _DYNAMIC else v for v in reversed(self.constants)] for at in starts]
+        self.constant_rows = np.repeat(np.array(values, np.int64), 32, axis=1)  # for each rank
         sizes = self.shared_write_sizes | (
             self.generic_write_sizes if self.has_generic_shared else set()
         )

@@ -9,14 +9,15 @@ from .engine import blocks, global_races, matrix, shared_races, state
 
 MAX_SHARED_BYTES = 227 * 1024
 MAX_WARPS = 32
+_CLUSTER_BYTES = state.MAX_CLUSTER * MAX_SHARED_BYTES
 _SIZES = {
     "warps": MAX_WARPS * state.WARP.itemsize,
-    "barriers": 16 * state.BARRIER.itemsize,
+    "barriers": (state.CLUSTER_BARRIER + 2) * state.BARRIER.itemsize,
     "mbarriers": state.MAX_MBARRIERS * state.MBARRIER.itemsize,
     "copies": MAX_WARPS * blocks.COPY_QUEUE_BYTES,
-    "shared": MAX_SHARED_BYTES,
-    "shared_cells": MAX_SHARED_BYTES * state.SHARED_CELL.itemsize,
-    "shared_reads": (MAX_SHARED_BYTES + 1) * (shared_races.UPDATERS + MAX_WARPS) * 8,
+    "shared": _CLUSTER_BYTES,
+    "shared_cells": _CLUSTER_BYTES * state.SHARED_CELL.itemsize,
+    "shared_reads": (_CLUSTER_BYTES + 1) * (shared_races.UPDATERS + MAX_WARPS) * 8,
     "pages": global_races.PAGE_SLOTS * state.PAGE.itemsize,
     "page_cells": global_races.CELL_POOL_BYTES,
     "scratch": matrix.SCRATCH_BYTES,

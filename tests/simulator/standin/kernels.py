@@ -197,8 +197,9 @@ class _Launcher:
         pieces = [pieces[i] if i < len(pieces) else None for i in order]
         ranges = np.array(sorted(ranges), np.int64).reshape(-1, 2)
         counts = self.kernel.launch(
-            self.grid, self.block, self.packed, self.shared_bytes, ranges, schedule, seed
-        )
+            self.grid, self.block, self.packed, self.shared_bytes, ranges, schedule, seed,
+            traced=machine.traced,
+        )  # fmt: skip
         record = Launch(
             self.name, self.grid, self.block, self.shared_bytes, timeline.ptr, counts, self.usage
         )

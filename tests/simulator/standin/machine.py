@@ -66,6 +66,7 @@ class Machine:
         self.has_cublas = cublas
         self.nccl_timeout = nccl_timeout
         self.schedule = schedule
+        self.traced = False  # whether launches record their global accesses
         self.seed = seed
         self.lock = threading.RLock()
         self.thread = _PerThread()

@@ -102,6 +102,10 @@ def barrier(s):
     if s.take("warp"):
         s.need("sync")
         return s.emit(op.WARP_SYNC, e=s.value(s.unpack(1)[0], U32), flags=op.ANY_PLACE)
+    if s.take("cluster"):
+        s.need("aligned")
+        code = op.CLUSTER_ARRIVE if s.need("arrive", "wait") == "arrive" else op.CLUSTER_WAIT
+        return s.emit(code, e=WHOLE_WARP, flags=op.RELAXED * bool(s.take("relaxed")))
     s.take("cta")
     aligned, action = s.take("aligned") or s.opcode == "bar", s.need("sync", "arrive", "red")
     if action == "red":
@@ -136,6 +140,8 @@ def mbarrier(s):
         s.take("cta")
         d = s.register(s.operands.pop(0))
     fields = place(s, s.operands.pop(0), "shared", "shared::cta")
+    if action == "arrive" and s.take("shared::cluster"):
+        fields |= {"space": op.SHARED, "flags": op.IN_CLUSTER}
     if action == "init":
         note_write(s, op.SHARED, 8)
         s.emit(op.MBARRIER_INIT, b=s.value(s.unpack(1)[0], U32), **fields)

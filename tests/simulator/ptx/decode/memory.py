@@ -1,6 +1,7 @@
 """Loads, stores, atomics, address conversions, fences and cp.async."""
 
 from ..engine import op
+from ..engine.state import RANK_SHIFT
 from ..errors import Unsupported
 from .statement import PRED, SPACES, U32, U64, decodes
 
@@ -61,6 +62,7 @@ def _ordering(s):
 
 @decodes("ld", "ldu", "st")
 def access(s):
+    hint = op.EVICT_FIRST * ("cs" in s.modifiers)
     drop_hints(s)
     kind, count = s.type(), int((s.take("v2", "v4") or "v1")[1])
     data, address = s.unpack(2)[:: -1 if s.opcode == "st" else 1]
@@ -70,7 +72,7 @@ def access(s):
     if s.opcode == "st":
         note_write(s, fields["space"], size)
         values = [s.value(name, kind) for name in names]
-        flags = op.WRITE | _ordering(s)
+        flags = op.WRITE | hint | _ordering(s)
         return s.emit(op.STORE, kind, inputs=values, count=count, flags=flags, **fields)
     registers = [s.register(name) for name in names]
     keep = (1 << min(register.bits for register in registers)) - 1
@@ -80,7 +82,7 @@ def access(s):
             for i, register in enumerate(registers):
                 s.emit(op.PARAMETER, kind, register, offset=start + i * size // count, keep=keep)
             return None
-    flags = op.READ | _ordering(s) | (op.READ_ONLY if s.take("nc") or s.opcode == "ldu" else 0)
+    flags = op.READ | hint | _ordering(s) | op.READ_ONLY * bool(s.take("nc") or s.opcode == "ldu")
     return s.emit(op.LOAD, kind, outputs=registers, count=count, keep=keep, flags=flags, **fields)
 
 
@@ -112,6 +114,15 @@ def convert_address(s):
     s.simple(op.SUBTRACT if to_space else op.ADD, s.type("u64"), U64, b=space << op.SPACE_SHIFT)
 
 
+@decodes("mapa")
+def map_address(s):
+    s.need("shared::cluster")
+    d, address, rank = s.unpack(3)
+    own = s.compute(op.AND, U32, s.value(address, U32), (1 << RANK_SHIFT) - 1)
+    block = s.compute(op.SHIFT_LEFT, U32, s.value(rank, U32), RANK_SHIFT)
+    s.emit(op.OR, s.type("u32"), s.register(d), own, block)
+
+
 @decodes("isspacep")
 def test_space(s):
     space, (d, a) = SPACES[s.need("global", "shared", "shared::cta", "local")], s.unpack(2)
@@ -131,7 +142,7 @@ def fence(s):
         return s.emit(op.PROXY_FENCE if covers_shared else op.NOTHING)
     if s.take("mbarrier_init"):
         s.need_all("release.cluster")
-        return s.emit(op.NOTHING)
+        return s.emit(op.INIT_FENCE)
     releases = s.take("sc", "acq_rel", "release", "acquire") != "acquire"
     return s.emit(op.FENCE if s.need("gl", *SCOPES) != "cta" and releases else op.NOTHING)
 

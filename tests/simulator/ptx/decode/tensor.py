@@ -6,7 +6,7 @@ from ..engine import op
 from ..engine.state import WHOLE_WARP
 from ..errors import Unsupported
 from .memory import drop_hints, group_operation, place
-from .statement import PRED, U32, U64, decodes
+from .statement import B16, PRED, U32, U64, decodes
 
 
 def _registers(s, text, count):
@@ -76,7 +76,10 @@ def copy_tensor(s):
     s.need_all("tensor.2d")
     s.take("tile")
     drop_hints(s)
-    if s.take("reduce"):
+    if s.take("prefetch"):
+        s.need_all("L2.global")
+        code, (tensor,), shared, fields = op.TENSOR_PREFETCH, s.unpack(1), "[0]", {}
+    elif s.take("reduce"):
         s.need_all("add.global.shared::cta.bulk_group")
         code, (tensor, shared), fields = op.TENSOR_ADD, s.unpack(2), {}
     elif s.need("global", "shared::cta", "shared::cluster") == "global":
@@ -84,8 +87,11 @@ def copy_tensor(s):
         code, (tensor, shared), fields = op.TENSOR_STORE, s.unpack(2), {}
     else:
         s.need_all("global.mbarrier::complete_tx::bytes")
+        code, fields = op.TENSOR_LOAD, {}
+        if s.take("multicast::cluster"):
+            fields = {"e": s.value(s.operands.pop(), B16), "flags": op.IN_CLUSTER}
         shared, tensor, barrier = s.unpack(3)
-        code, fields = op.TENSOR_LOAD, {"c": _sum(s, barrier)}
+        fields["c"] = _sum(s, barrier)
     match = re.fullmatch(r"\[([^,]*),\s*\{([^,]*),([^,]*)\}\s*\]", tensor)
     if not match:
         raise Unsupported(f"tensor operand {tensor}")

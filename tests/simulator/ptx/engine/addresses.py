@@ -3,7 +3,7 @@
 from . import op, problems
 from .lanes import store_lanes
 from .native import address_of, compiled, inlined
-from .state import SHARED_START, allocation_at, fail, get
+from .state import RANK_SHIFT, SHARED_START, allocation_at, fail, get
 
 OFFSET = (1 << op.SPACE_SHIFT) - 1
 
@@ -58,11 +58,22 @@ def count_global(m, lane, address, size, width, flags):
 
 
 @inlined
+def enter_block(m, rank):
+    """From now on, only this block's shared addresses are valid."""
+    m.rank, m.window = rank, SHARED_START + (rank << RANK_SHIFT) - rank * m.block_bytes
+
+
+@inlined
+def in_block(address, rank):
+    return address & (1 << RANK_SHIFT) - 1 | rank << RANK_SHIFT
+
+
+@inlined
 def shared_host(m, lane, address, size):
-    offset = address - SHARED_START
+    offset = address - SHARED_START - (m.rank << RANK_SHIFT)
     if not 0 <= offset <= m.shared_bytes - size:
         fail(m, lane, problems.OUTSIDE_SHARED, offset, m.shared_bytes)
-    return m.shared + offset
+    return m.shared + address - m.window
 
 
 @compiled

@@ -11,9 +11,11 @@ from .state import CLOCK_LENGTH, barrier_at, fail, get, instruction_at, put_all,
 @compiled
 def complete_if_full(m, barrier):
     """A barrier with no thread count waits for the warps that have not exited."""
-    if not barrier.arrived or 32 * count_ones(barrier.arrived) < (
-        barrier.expected or 32 * m.live_warps
-    ):
+    if not barrier.arrived:
+        return
+    first = lowest_bit(barrier.arrived) // m.block_warps * m.block_warps
+    live = count_ones(m.live >> first & (1 << m.block_warps) - 1)
+    if 32 * count_ones(barrier.arrived) < (barrier.expected or 32 * live):
         return
     for index in range(m.warp_count):
         if not barrier.waiting >> index & 1:
@@ -39,7 +41,8 @@ def run_barrier(m, w, ins, mask):
         fail(m, lane, problems.NOT_UNIFORM, 0, 0)
     if name > 15 or expected % 32:
         fail(m, lane, problems.BAD_BARRIER, name, expected)
-    barrier, everyone = barrier_at(m.barriers, name), 32 * m.warp_count
+    barrier = barrier_at(m.barriers, 16 * w.rank + name)
+    everyone = (m.block_x * m.block_y * m.block_z + 31) // 32 * 32
     if not barrier.arrived:
         barrier.expected, barrier.votes, barrier.voters = expected, 0, 0
         fill(address_of(barrier.clock), CLOCK_LENGTH, 0)

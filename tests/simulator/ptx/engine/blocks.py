@@ -1,6 +1,8 @@
-"""Runs a grid: one block at a time in a shuffled order, its warps as the schedule says."""
+"""Runs a grid: a block or cluster at a time in a shuffled order, its warps as the schedule says."""
 
 from . import problems
+from .addresses import enter_block
+from .clusters import require_arrivals_awaited, reset_cluster_barrier
 from .copies import abandon_copies
 from .global_races import forget_accesses, published_by
 from .lanes import each, store_lanes
@@ -33,6 +35,12 @@ def warp_bytes(register_count, local_bytes):
 
 
 @inlined
+def block_warps(threads, cluster):
+    """In a cluster, whole warpgroups, so that the second block's start on one."""
+    return (threads + 31) // 32 if cluster == 1 else (threads + 127) // 128 * 4
+
+
+@inlined
 def _random_below(m, bound):
     m.random = m.random * 6364136223846793005 + 1442695040888963407
     mixed = (m.random ^ m.random >> 29) * 0x2545F4914F6CDD1D
@@ -47,16 +55,18 @@ def _set_special(w, index, value):
 @compiled
 def _place_warp(m, w, index):
     """Sets what stays the same from block to block. Registers follow SPECIAL_REGISTERS."""
-    w.index, w.constants, w.copies = index, m.constants, m.copies + index * COPY_QUEUE_BYTES
+    w.index, w.rank, w.place = index, index // m.block_warps, index % m.block_warps
+    w.constants = m.constants + w.rank * m.constant_bytes
+    w.copies = m.copies + index * COPY_QUEUE_BYTES
     w.registers = m.thread_memory + index * warp_bytes(m.register_count, m.local_bytes)
     w.accumulators = w.registers + m.register_count * ROW_BYTES
     w.local = w.accumulators + 16 * m.register_count
     for lane in range(32):
-        thread, bit = 32 * index + lane, 1 << lane
+        thread, bit = 32 * w.place + lane, 1 << lane
         values = (
             thread % m.block_x, thread // m.block_x % m.block_y, thread // (m.block_x * m.block_y),
             m.block_x, m.block_y, m.block_z, 0, 0, 0, m.grid_x, m.grid_y, m.grid_z,
-            lane, index, m.dynamic_bytes, bit, bit - 1, 2 * bit - 1, -2 * bit, -bit,
+            lane, w.place, m.dynamic_bytes, w.rank, bit, bit - 1, 2 * bit - 1, -2 * bit, -bit,
         )  # fmt: skip
         for i in range(len(values)):
             row(w, i * ROW_BYTES)[lane] = values[i] & 0xFFFFFFFF
@@ -64,16 +74,20 @@ def _place_warp(m, w, index):
 
 @compiled
 def _start_warp(m, w):
-    _set_special(w, 6, m.block % m.grid_x)
-    _set_special(w, 7, m.block // m.grid_x % m.grid_y)
-    _set_special(w, 8, m.block // (m.grid_x * m.grid_y))
+    block = m.block * m.cluster + w.rank
+    _set_special(w, 6, block % m.grid_x)
+    _set_special(w, 7, block // m.grid_x % m.grid_y)
+    _set_special(w, 8, block // (m.grid_x * m.grid_y))
     for i in range(m.poisoned_count):
         store_lanes(w.registers + longs(m.poisoned)[2 * i], each(longs(m.poisoned)[2 * i + 1]))
     fill(w.local, 4 * m.local_bytes, POISON)
     fill(w.accumulators, 2 * m.register_count * m.uses_wgmma, 0)
     fill(address_of(w.pc), 32, 0)
     fill(address_of(w.clock), CLOCK_LENGTH, m.epoch)
-    w.alive = w.ready = (1 << min(m.block_x * m.block_y * m.block_z - 32 * w.index, 32)) - 1
+    threads = max(min(m.block_x * m.block_y * m.block_z - 32 * w.place, 32), 0)
+    w.alive = w.ready = (1 << threads) - 1
+    m.live |= int(threads > 0) << w.index
+    w.inits_fenced = w.reached_at = 0
     w.gathering = w.polling = w.at_barrier = w.copy_count = w.wgmma_fences = 0
     w.now, w.wgmma_groups, w.register_budget = m.epoch + 1, m.epoch, m.register_budget
 
@@ -93,17 +107,19 @@ def _report_deadlock(m):
 
 @spliced
 def _run_block(m):
-    fill(m.shared, (m.shared_bytes + 7) // 8, POISON)
+    fill(m.shared, m.cluster * m.block_bytes // 8, POISON)
     fill(published_by(m, m.block), 2 * m.warp_count, 0)
-    for name in range(16):
+    for name in range(16 * m.cluster):
         barrier_at(m.barriers, name).arrived = barrier_at(m.barriers, name).waiting = 0
+    reset_cluster_barrier(m)
+    m.live = 0
     for index in range(m.warp_count):
         _start_warp(m, warp_at(m.warps, index))
-    m.live_warps, m.block_started = m.warp_count, m.instructions
+    m.block_started = m.instructions
     m.mbarrier_count = m.spare_registers = m.acquired = 0
 
     place = 0
-    while m.live_warps:
+    while m.live:
         turns = 1 if m.schedule == LOCKSTEP else LONG_TURN
         if m.schedule == RANDOM:
             place, turns = _random_below(m, m.warp_count), 1 << _random_below(m, 7)
@@ -122,20 +138,24 @@ def _run_block(m):
             fail(m, 0, problems.ENDLESS, m.instructions - m.block_started, 0)
 
     require_loads_awaited(m)
+    if m.cluster > 1:
+        require_arrivals_awaited(m)
     for index in range(m.warp_count):
+        enter_block(m, warp_at(m.warps, index).rank)
         abandon_copies(m, warp_at(m.warps, index))
     m.epoch += 64 * (m.instructions - m.block_started + 1)  # more than any clock can have ticked
 
 
 @spliced
 def run_grid(m):
-    m.warp_count = (m.block_x * m.block_y * m.block_z + 31) // 32
-    m.instructions = m.allocation = 0
+    m.block_warps = block_warps(m.block_x * m.block_y * m.block_z, m.cluster)
+    m.warp_count, m.block_bytes = m.cluster * m.block_warps, (m.shared_bytes + 15) // 16 * 16
+    m.instructions = m.allocation = m.trace_length = 0
     fill(address_of(m.bytes_by_width), len(m.bytes_by_width), 0)
     forget_accesses(m)
     for index in range(m.warp_count):
         _place_warp(m, warp_at(m.warps, index), index)
-    order, count = longs(m.order), m.grid_x * m.grid_y * m.grid_z
+    order, count = longs(m.order), m.grid_x * m.grid_y * m.grid_z // m.cluster
     for i in range(count):
         j = _random_below(m, i + 1)
         order[i] = order[j]

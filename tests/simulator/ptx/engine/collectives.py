@@ -3,6 +3,7 @@
 from . import op, problems
 from .barriers import run_barrier, set_registers
 from .clocks import synchronise_lanes
+from .clusters import run_cluster_barrier
 from .lanes import ballot, each, load_lanes, store_masked
 from .memory import combine
 from .native import address_of, compiled, inlined, lowest_bit
@@ -97,6 +98,8 @@ def run_collective(m, w, ins, mask):
         synchronise_lanes(w)
     elif code == op.SET_REGISTERS:
         set_registers(m, w, ins, mask)
+    elif code >= op.CLUSTER_ARRIVE:
+        run_cluster_barrier(m, w, ins, mask)
     elif code >= op.BARRIER_SYNC:
         run_barrier(m, w, ins, mask)
     elif code == op.ELECT:

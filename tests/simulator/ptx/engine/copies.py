@@ -52,7 +52,7 @@ def run_copy(m, w, ins, mask):
                 octets(host)[i] = octets(source)[i] if i < size else 0
     count_conflicts(m, address_of(m.addresses), mask, width)
     if reading:
-        count_sectors(m, address_of(m.sources), reading, width)
+        count_sectors(m, address_of(m.sources), reading, width, op.READ)
 
 
 @compiled

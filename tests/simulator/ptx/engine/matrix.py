@@ -1,7 +1,7 @@
 """ldmatrix, mma.sync and wgmma, for 16-bit inputs and float32 sums."""
 
 from . import op, problems
-from .addresses import OFFSET, compute_addresses, require_alignment, shared_host
+from .addresses import OFFSET, compute_addresses, in_block, require_alignment, shared_host
 from .lanes import ballot, load_eight, store_eight
 from .native import (
     address_of,
@@ -103,7 +103,7 @@ def _fetch_operand(m, w, ins, descriptor, first, extent, mn_major, target, mn_st
         else:
             mn, k, step = chunk >> 1, 8 * (chunk & 1), k_step
             offset = 2 * k + (mn & 7) * span + (first + mn >> 3) * stride
-        address = swizzled(start + offset, span)
+        address = in_block(swizzled(start + offset, span), w.rank)
         values = shorts(shared_host(m, 0, address, 16))
         read_shared(m, w, WHOLE, address, 16, WGMMAS + w.index, w.wgmma_groups + 1, op.ASYNC_PROXY)
         for i in range(8):
@@ -159,7 +159,7 @@ def run_matrix(m, w, ins, mask):
     code = ins.op
     if mask != WHOLE_WARP:
         fail(m, 0, problems.PARTIAL_WARP, mask, 0)
-    if code >= op.WGMMA and 32 * ((w.index | 3) + 1) > m.block_x * m.block_y * m.block_z:
+    if code >= op.WGMMA and 32 * ((w.place | 3) + 1) > m.block_x * m.block_y * m.block_z:
         fail(m, 0, problems.PARTIAL_WARPGROUP, 0, 0)
     if code == op.MMA:
         _mma(m, w, ins)

@@ -1,7 +1,7 @@
 """mbarrier objects. Their eight bytes of shared memory hold a tag and the index of a record."""
 
 from . import op, problems
-from .addresses import OFFSET, compute_addresses, require_alignment, shared_host
+from .addresses import OFFSET, compute_addresses, enter_block, require_alignment, shared_host
 from .clocks import join, release
 from .native import address_of, compiled, fill, inlined, longs
 from .shared_races import read_shared, write_shared
@@ -10,7 +10,7 @@ from .state import (
     MAX_MBARRIERS,
     PHASES,
     POISON,
-    SHARED_START,
+    RANK_SHIFT,
     fail,
     mbarrier_at,
     row,
@@ -26,7 +26,7 @@ def find_mbarrier(m, w, lane, address):
     require_alignment(m, lane, address, 8)
     index = longs(shared_host(m, lane, address, 8))[0] - TAG
     if not 0 <= index < m.mbarrier_count or mbarrier_at(m.mbarriers, index).address != address:
-        fail(m, lane, problems.NO_MBARRIER, address - SHARED_START, 0)
+        fail(m, lane, problems.NO_MBARRIER, address - m.window, 0)
     read_shared(m, w, lane, address, 8, w.index, w.now, op.READ)
     return index
 
@@ -92,7 +92,13 @@ def run_mbarrier(m, w, ins, mask):
         if ins.op == op.MBARRIER_INIT:
             _initialise(m, w, lane, address, b)
             continue
+        if ins.flags & op.IN_CLUSTER and address >> RANK_SHIFT != w.rank:
+            if address >> RANK_SHIFT >= m.cluster:
+                fail(m, lane, problems.BAD_RANK, address >> RANK_SHIFT, m.cluster)
+            enter_block(m, address >> RANK_SHIFT)
+            w.reached_at, w.reached_by = w.now, m.pc
         index = find_mbarrier(m, w, lane, address)
+        enter_block(m, w.rank)
         barrier = mbarrier_at(m.mbarriers, index)
         if ins.op == op.MBARRIER_INVALIDATE:
             write_shared(m, w, lane, address, 8, w.index, w.now, op.WRITE)
@@ -121,7 +127,8 @@ def require_loads_awaited(m):
     for index in range(m.mbarrier_count):
         barrier, seen = mbarrier_at(m.mbarriers, index), 0
         for warp in range(m.warp_count):
-            seen = max(seen, warp_at(m.warps, warp).clock[PHASES + index])
+            if warp_at(m.warps, warp).rank == barrier.address >> RANK_SHIFT:
+                seen = max(seen, warp_at(m.warps, warp).clock[PHASES + index])
         if barrier.copied_at > seen:
             m.pc = barrier.copied_by
             fail(m, 0, problems.COPY_OUTLIVES_BLOCK, 0, barrier.copied_by)

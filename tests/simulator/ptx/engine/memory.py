@@ -99,7 +99,7 @@ def run_access(m, w, ins, mask):
             else:
                 read_shared(m, w, lane, address & OFFSET, width, w.index, w.now, flags)
     if in_global:
-        count_sectors(m, address_of(m.addresses), in_global, width)
+        count_sectors(m, address_of(m.addresses), in_global, width, ins.flags)
     if in_shared:
         count_conflicts(m, address_of(m.addresses), in_shared, width)
     elif ins.op == op.ATOMIC and ins.mode != op.BY_FLOAT_ADD:

@@ -28,15 +28,15 @@ def _family(family, count):
 BRANCH, BRANCH_INDEXED, EXIT, TRAP = _family(BRANCHING, 4)
 
 (LOAD, STORE, ATOMIC, COPY, COMMIT_COPIES, WAIT_COPIES, TENSOR_LOAD, TENSOR_STORE, TENSOR_ADD,
- CHECK_TENSOR_MAP, NOTHING) = _family(MEMORY, 11)  # fmt: skip
+ TENSOR_PREFETCH, CHECK_TENSOR_MAP, NOTHING) = _family(MEMORY, 12)  # fmt: skip
 
 LOAD_MATRIX, MMA, WGMMA, WGMMA_FENCE, WGMMA_COMMIT, WGMMA_WAIT = _family(MATRIX, 6)
 
 (SHUFFLE, VOTE, ELECT, REDUCE, MATCH, WARP_SYNC, BARRIER_SYNC, BARRIER_ARRIVE, BARRIER_REDUCE,
- SET_REGISTERS) = _family(COLLECTIVE, 10)  # fmt: skip
+ SET_REGISTERS, CLUSTER_ARRIVE, CLUSTER_WAIT) = _family(COLLECTIVE, 12)  # fmt: skip
 
-(ACTIVE_MASK, FENCE, PROXY_FENCE, SLEEP, MBARRIER_INIT, MBARRIER_INVALIDATE, MBARRIER_ARRIVE,
- MBARRIER_WAIT) = _family(ORDERING, 8)  # fmt: skip
+(ACTIVE_MASK, FENCE, PROXY_FENCE, INIT_FENCE, SLEEP, MBARRIER_INIT, MBARRIER_INVALIDATE,
+ MBARRIER_ARRIVE, MBARRIER_WAIT) = _family(ORDERING, 9)  # fmt: skip
 
 # Instruction.format
 F16, BF16, F32, F64 = range(4)
@@ -54,8 +54,9 @@ PLAIN_COPIES, BULK_COPIES = range(2)
 FLUSH, SATURATE, RELU, KEEP_NAN, FINITE, CLAMP = (1 << i for i in range(6))
 # Instruction.flags of an access, which also describe it to the race detectors
 READ, WRITE, STRONG, RELEASE, READ_ONLY, UNCHANGED, ASYNC_PROXY = (1 << i for i in range(7))
+EVICT_FIRST, PREFETCH, IN_CLUSTER = (1 << i for i in range(7, 10))
 # Instruction.flags of matrix operations and collectives
-TRANSPOSE_A, TRANSPOSE_B, ANY_PLACE = 1, 2, 4
+TRANSPOSE_A, TRANSPOSE_B, ANY_PLACE, RELAXED = 1, 2, 4, 8
 
 # A generic address holds its state space in the top byte, so global addresses are host addresses.
 SPACE_SHIFT = 56

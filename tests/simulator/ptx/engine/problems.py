@@ -28,6 +28,7 @@ NO_PROXY_FENCE = _problem(
     Race, "shared byte {0} was written by {other}; no fence.proxy.async since"
 )
 COPY_OUTLIVES_BLOCK = _problem(Race, "the block ends with no wait for {other}")
+BLOCK_GONE = _problem(Race, "the other block may have ended before this arrival")
 GLOBAL_BLOCKS = _problem(Race, "global address {0:#x} is also used by block number {1}, unordered")
 GLOBAL_WARPS = _problem(Race, "global address {0:#x} is also used by warp {1}, with no barrier")
 STALE_READ = _problem(Race, "read-only load of {0:#x}, which this launch has written")
@@ -51,11 +52,12 @@ ARRIVED_TWICE = _problem(Fault, "the warp arrives at barrier {0} again before it
 NO_MBARRIER = _problem(Fault, "shared byte {0} holds no initialised mbarrier")
 BAD_COUNT = _problem(Fault, "mbarrier count {0} is not in 1..{1}")
 BAD_BYTES = _problem(Fault, "mbarrier transaction count {0} is out of range")
+BAD_RANK = _problem(Fault, "rank or mask {0:#x} is not of a cluster of {1}")
 BAD_PARITY = _problem(Fault, "parity {0} is neither 0 nor 1")
 NO_TENSOR_MAP = _problem(Fault, "address {0:#x} holds no two-dimensional tensor map")
 BAD_COORDINATES = _problem(Fault, "a box cannot start at column {0}, row {1}")
 
-TOO_MANY = _problem(Unsupported, "more than {0} mbarriers or copies in flight")
+TOO_MANY = _problem(Unsupported, "more than {0} mbarriers, copies in flight or traced accesses")
 UNCALIBRATED_BOX = _problem(Unsupported, "no fixture covers this box, swizzle or element type")
 UNCALIBRATED_DESCRIPTOR = _problem(Unsupported, "no fixture covers matrix descriptor {0:#x}")
 OFF_PERIOD = _problem(Unsupported, "shared address {0:#x} is off the swizzle period of {1} bytes")

@@ -7,7 +7,7 @@ Times only grow, so what earlier blocks left behind never conflicts and needs no
 
 from . import op, problems
 from .native import compiled, inlined, longs, lowest_bit
-from .state import PHASES, PROXY_FENCED, SHARED_START, WGMMAS, fail, shared_cell_at
+from .state import PHASES, PROXY_FENCED, WGMMAS, fail, shared_cell_at
 
 PC_BITS = 20
 UPDATERS = 64  # the first 64 readers are the warps and their wgmma groups, as in a clock
@@ -21,9 +21,8 @@ def _granules(m, offset, size):
 
 @inlined
 def _last_read(m, reader, granule):
-    return longs(
-        m.shared_reads + 8 * (reader * ((m.shared_bytes >> m.granule_shift) + 1) + granule)
-    )
+    granules = (m.cluster * m.block_bytes >> m.granule_shift) + 1
+    return longs(m.shared_reads + 8 * (reader * granules + granule))
 
 
 @inlined
@@ -50,7 +49,7 @@ def _check_others(m, w, lane, granule, agents, first):
 
 @compiled
 def read_shared(m, w, lane, address, size, reader, time, flags):
-    offset = address - SHARED_START
+    offset = address - m.window
     for granule in _granules(m, offset, size):
         cell = shared_cell_at(m.shared_cells, granule)
         _check_write(m, w, lane, cell, offset)
@@ -65,7 +64,7 @@ def read_shared(m, w, lane, address, size, reader, time, flags):
 
 @compiled
 def write_shared(m, w, lane, address, size, agent, time, flags):
-    offset = address - SHARED_START
+    offset = address - m.window
     for granule in _granules(m, offset, size):
         cell = shared_cell_at(m.shared_cells, granule)
         # Threads may store the same value together.
@@ -89,7 +88,7 @@ def write_shared(m, w, lane, address, size, agent, time, flags):
 @compiled
 def begin_copy(m, copy):
     """Until its wait, a cp.async owns its target and a bulk store borrows its source."""
-    for granule in _granules(m, copy.address - SHARED_START, copy.size):
+    for granule in _granules(m, copy.address - m.window, copy.size):
         cell = shared_cell_at(m.shared_cells, granule)
         if copy.kind == op.PLAIN_COPIES:
             cell.copying = 1
@@ -100,7 +99,7 @@ def begin_copy(m, copy):
 
 @compiled
 def end_copy(m, w, copy):
-    for granule in _granules(m, copy.address - SHARED_START, copy.size):
+    for granule in _granules(m, copy.address - m.window, copy.size):
         cell = shared_cell_at(m.shared_cells, granule)
         if copy.kind == op.PLAIN_COPIES:
             cell.copying, cell.written_at = 0, w.now

@@ -10,7 +10,11 @@ ROW_BYTES = 32 * 8  # a register: one zero-extended int64 for each lane
 ABSENT = 1  # an operand that is not there; real ones are multiples of ROW_BYTES
 POISON = 0x7FF77FF77FF77FF7  # NaN in every float format, and far out of range as an index
 SHARED_START = 1024  # as on the hardware, which keeps the first kilobyte for itself
+RANK_SHIFT = 24  # where a shared address holds its block's rank in the cluster
+MAX_CLUSTER = 2
+CLUSTER_BARRIER = 16 * MAX_CLUSTER  # it follows each block's sixteen
 MAX_MBARRIERS = 64
+MAX_ACCESSES = 1 << 22  # in a trace
 MAX_COPIES = 1 << 14  # in flight for one warp
 SCHEDULES = ("lockstep", "forward", "reverse", "random")
 LOCKSTEP, FORWARD, REVERSE, RANDOM = range(4)
@@ -18,7 +22,7 @@ LOCKSTEP, FORWARD, REVERSE, RANDOM = range(4)
 # The first registers of every warp.
 SPECIAL_REGISTERS = (
     *(f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"),
-    *("%laneid", "%warpid", "%dynamic_smem_size"),
+    *("%laneid", "%warpid", "%dynamic_smem_size", "%cluster_ctarank"),
     *(f"%lanemask_{relation}" for relation in ("eq", "lt", "le", "gt", "ge")),
 )
 
@@ -44,7 +48,9 @@ INSTRUCTION = _record(
     "watch watch_count"  # the wgmma accumulators among the operands, likewise
 )
 WARP = _record(
-    "index registers constants local "
+    "index rank place "  # in the cluster, of its block, and in its block
+    "registers constants local "
+    "inits_fenced reached_at reached_by "  # its last fence.mbarrier_init, and remote arrival
     "alive ready gathering polling at_barrier "  # lane masks; the last three are ways to wait
     "now "  # the time of its accesses; clock[index] is what all of its lanes know of that
     "copies copy_count wgmma_groups wgmma_fences accumulators register_budget",
@@ -61,6 +67,7 @@ MBARRIER = _record(
 COPY = _record("kind lane group address size pc")
 TRAFFIC = _record("global_requests sectors ideal_sectors shared_requests bank_conflicts")
 ALLOCATION = _record("start end read written")
+ACCESS = _record("address size flags")
 PAGE = _record("number generation shift cells")
 GLOBAL_CELL = _record("writer reader earlier_reader")
 SHARED_CELL = np.dtype(
@@ -77,7 +84,7 @@ TENSOR_MAP_MAGIC = int.from_bytes(b"TensorMp", "little")
 # Fields that the caller sets come first, in this order. Most of them are addresses.
 KERNEL_FIELDS = (
     "code lists constants poisoned poisoned_count register_count local_bytes granule_shift "
-    "variables variable_bytes parameter_bytes uses_wgmma "
+    "variables variable_bytes parameter_bytes uses_wgmma cluster constant_bytes "
 )
 WORKSPACE_FIELDS = (
     "warps barriers mbarriers copies shared shared_cells shared_reads pages page_cells scratch "
@@ -86,11 +93,14 @@ WORKSPACE_FIELDS = (
 LAUNCH_FIELDS = (
     "grid_x grid_y grid_z block_x block_y block_z parameters shared_bytes dynamic_bytes "
     "allocations allocation_count traffic thread_memory order published schedule random limit "
-    "register_budget "
+    "register_budget trace "
 )
 MACHINE = _record(
     KERNEL_FIELDS + WORKSPACE_FIELDS + LAUNCH_FIELDS + "instructions block block_started "
-    "warp_count live_warps warp pc lane problem first second "
+    "warp_count warp pc lane problem first second trace_length "
+    "live "  # a mask of warps
+    "block_warps block_bytes "  # a block's share of the cluster's warps and shared memory
+    "rank window "  # the block whose memory is addressed, and the address of the cluster's byte 0
     "epoch "  # every time before this belongs to a finished block
     "mbarrier_count spare_registers allocation acquired generation page_count cells_used",
     bytes_by_width=17,
@@ -108,6 +118,7 @@ mbarrier_at = table_of(MBARRIER)
 copy_at = table_of(COPY)
 traffic_at = table_of(TRAFFIC)
 allocation_at = table_of(ALLOCATION)
+access_at = table_of(ACCESS)
 page_at = table_of(PAGE)
 global_cell_at = table_of(GLOBAL_CELL)
 shared_cell_at = table_of(SHARED_CELL)

@@ -1,7 +1,15 @@
 """Two-dimensional tensor copies between global and shared memory."""
 
 from . import op, problems
-from .addresses import allocation_of, count_global, private_host, require_alignment, shared_host
+from .addresses import (
+    allocation_of,
+    count_global,
+    enter_block,
+    in_block,
+    private_host,
+    require_alignment,
+    shared_host,
+)
 from .copies import enqueue
 from .global_races import touch_global
 from .integer import extend
@@ -10,6 +18,7 @@ from .native import compiled, inlined, octets, peek, poke
 from .rounding import narrow, sum_error, widen
 from .shared_races import read_shared, write_shared
 from .state import PHASES, TENSOR_MAP_MAGIC, fail, listed, mbarrier_at, row, tensor_map_at
+from .traffic import trace
 
 FLOAT32_CODE = 7
 
@@ -43,6 +52,7 @@ def _move_chunk(m, w, lane, code, host, address, size):
             flags = op.READ | op.WRITE | op.STRONG
         count_global(m, lane, address, size, 16, flags)
         touch_global(m, w, lane, address, size, flags)
+        trace(m, address, size, flags)
     if code == op.TENSOR_LOAD:
         for i in range(16):
             octets(host)[i] = octets(address)[i] if i < size else 0
@@ -57,6 +67,31 @@ def _move_chunk(m, w, lane, code, host, address, size):
 
 
 @compiled
+def _land(m, w, lane, start, size, barrier_address):
+    index = find_mbarrier(m, w, lane, barrier_address)
+    barrier = mbarrier_at(m.mbarriers, index)
+    write_shared(m, w, lane, start, size, PHASES + index, barrier.now, op.WRITE)
+    barrier.copied_at, barrier.copied_by = barrier.now, m.pc
+    account(m, lane, index, 0, -size)
+
+
+@inlined
+def _multicast(m, w, lane, start, size, barrier_address, ranks):
+    """Passes a box that has landed here on to the same place in the other blocks."""
+    if ranks >> m.cluster or not ranks >> w.rank & 1:
+        fail(m, lane, problems.BAD_RANK, ranks, m.cluster)
+    source = shared_host(m, lane, start, size)
+    for rank in range(m.cluster):
+        if rank != w.rank and ranks >> rank & 1:
+            enter_block(m, rank)
+            _land(m, w, lane, in_block(start, rank), size, in_block(barrier_address, rank))
+            target = shared_host(m, lane, in_block(start, rank), size)
+            for i in range(size):
+                octets(target)[i] = octets(source)[i]
+    enter_block(m, w.rank)
+
+
+@compiled
 def run_tensor_copy(m, w, ins, lane):
     tensor = tensor_map_at(find_tensor_map(m, w, lane, row(w, ins.b)[lane]), 0)
     start = row(w, ins.a)[lane] + ins.offset & 0xFFFFFFFF
@@ -67,6 +102,15 @@ def run_tensor_copy(m, w, ins, lane):
     adds_other_type = ins.op == op.TENSOR_ADD and tensor.dtype != FLOAT32_CODE
     if not tensor.plain or (span and span != row_bytes) or adds_other_type:
         fail(m, lane, problems.UNCALIBRATED_BOX, 0, 0)
+    if ins.op == op.TENSOR_PREFETCH:
+        inside = min(tensor.columns - column, tensor.width) * tensor.element
+        if min(column, top) < 0 or column * tensor.element % 16:
+            fail(m, lane, problems.BAD_COORDINATES, column, top)
+        for y in range(top, min(top + tensor.height, tensor.rows) if inside > 0 else 0):
+            address = tensor.address + y * tensor.pitch + column * tensor.element
+            allocation_of(m, lane, address, inside)
+            trace(m, address, inside, op.PREFETCH)
+        return
     require_alignment(m, lane, start, 128)
     if span and start % (8 * span):
         fail(m, lane, problems.OFF_PERIOD, start, 8 * span)
@@ -75,11 +119,7 @@ def run_tensor_copy(m, w, ins, lane):
     host = shared_host(m, lane, start, size) - start
 
     if ins.op == op.TENSOR_LOAD:
-        index = find_mbarrier(m, w, lane, row(w, ins.c)[lane] & 0xFFFFFFFF)
-        barrier = mbarrier_at(m.mbarriers, index)
-        write_shared(m, w, lane, start, size, PHASES + index, barrier.now, op.WRITE)
-        barrier.copied_at, barrier.copied_by = barrier.now, m.pc
-        account(m, lane, index, 0, -size)
+        _land(m, w, lane, start, size, row(w, ins.c)[lane] & 0xFFFFFFFF)
     else:
         read_shared(m, w, lane, start, size, w.index, w.now, op.READ | op.ASYNC_PROXY)
         enqueue(m, w, lane, op.BULK_COPIES, start, size)
@@ -92,3 +132,5 @@ def run_tensor_copy(m, w, ins, lane):
             chunk = host + swizzled(start + y * row_bytes + x, span)
             address = tensor.address + (top + y) * tensor.pitch + offset
             _move_chunk(m, w, lane, ins.op, chunk, address, inside)
+    if ins.flags & op.IN_CLUSTER:
+        _multicast(m, w, lane, start, size, row(w, ins.c)[lane] & 0xFFFFFFFF, row(w, ins.e)[lane])

@@ -1,7 +1,24 @@
 """Counts sectors and bank conflicts for one request of a warp."""
 
+from . import problems
 from .native import compiled, inlined, longs
-from .state import traffic_at
+from .state import MAX_ACCESSES, access_at, fail, traffic_at
+
+
+@compiled
+def trace(m, address, size, flags):
+    """Notes a global access, if the launch is traced. One that carries on the last extends it."""
+    if not m.trace:
+        return
+    last = access_at(m.trace, m.trace_length - 1)
+    if m.trace_length and last.flags == flags and last.address + last.size == address:
+        last.size += size
+        return
+    if m.trace_length == MAX_ACCESSES:
+        fail(m, 0, problems.TOO_MANY, MAX_ACCESSES, 0)
+    access = access_at(m.trace, m.trace_length)
+    access.address, access.size, access.flags = address, size, flags
+    m.trace_length += 1
 
 
 @compiled
@@ -22,10 +39,12 @@ def _sort_distinct(m, addresses, mask, shift):
 
 
 @compiled
-def count_sectors(m, addresses, mask, width):
+def count_sectors(m, addresses, mask, width, flags):
     count, sectors = _sort_distinct(m, addresses, mask, 0), 1
     for i in range(1, count):
         sectors += m.sorted[i] >> 5 != m.sorted[i - 1] >> 5
+    for i in range(count if m.trace else 0):
+        trace(m, m.sorted[i], width, flags)
     traffic = traffic_at(m.traffic, m.pc)
     traffic.global_requests += 1
     traffic.sectors += sectors

@@ -1,8 +1,10 @@
 """Runs one warp. Each lane has its own program counter; those that lag furthest go first."""
 
 from . import op, problems
+from .addresses import enter_block
 from .barriers import complete_if_full
 from .clocks import fence
+from .clusters import complete_cluster_barrier
 from .collectives import gather, run_collective
 from .copies import commit_copies, run_copy, wait_for_copies
 from .exact import run_exact
@@ -55,9 +57,10 @@ def _exit(m, w, mask):
     w.ready = w.ready & ~mask | w.gathering  # they may have been waiting for these lanes
     w.gathering = 0
     if not w.alive:
-        m.live_warps -= 1
+        m.live &= ~(1 << w.index)
         for name in range(16):
-            complete_if_full(m, barrier_at(m.barriers, name))
+            complete_if_full(m, barrier_at(m.barriers, 16 * w.rank + name))
+        complete_cluster_barrier(m)
 
 
 @inlined
@@ -115,6 +118,9 @@ def _run_control(m, w, ins, mask):
         fence(w, DEVICE_FENCED)
     elif ins.op == op.PROXY_FENCE:
         fence(w, PROXY_FENCED)
+    elif ins.op == op.INIT_FENCE:
+        w.inits_fenced = w.now
+        w.now += 1
     elif ins.op != op.SLEEP:
         run_mbarrier(m, w, ins, mask)
 
@@ -123,6 +129,7 @@ def _run_control(m, w, ins, mask):
 def run_warp(m, w, turns):
     """Until no lane is ready or `turns` is spent. Arithmetic, which no one else sees, is free."""
     m.warp = w.index
+    enter_block(m, w.rank)
     while w.ready and turns > 0:
         active, following = _laggards(m, w)
         pc = w.pc[lowest_bit(active)]

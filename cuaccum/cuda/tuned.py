@@ -7,26 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from cuaccum.cuda import user_cache
-from cuaccum.cuda.grad_add import repack
-from cuaccum.cuda.grad_add.work import Work, is_16_bit
 
 _VERSION = 1
-
-
-def shape_class(work: Work) -> str:
-    """Names the calls that share a ranking: those alike once sizes round up to powers of two."""
-    largest = max(work.products, key=lambda it: it.p * it.q * sum(term[2] for term in it.terms))
-    terms = len(largest.terms)
-    rows = sum(term[2] for term in largest.terms) // max(terms, 1)
-    sizes = (largest.p, largest.q, rows, terms, len(work.products))
-    name = "{} {}x{} rows={} terms={} jobs={}".format(
-        work.dtype.name, *(1 << max(size - 1, 0).bit_length() for size in sizes)
-    )
-    if is_16_bit(largest.matrix):
-        name += " 16-bit-output"
-    if work.dtype.itemsize == 2 and not repack.is_packed(largest):
-        name += " strided"
-    return name
 
 
 def path(card: str) -> Path:
@@ -39,13 +21,8 @@ def rankings(card: str) -> dict[str, list[str]]:
     return {shapes: names.split() for shapes, names in _read(path(card)).items() if names.strip()}
 
 
-def ranking(card: str, work: Work) -> list[str]:
-    known = rankings(card)
-    return known.get(shape_class(work), []) if known and work.products else []
-
-
-def record(card: str, work: Work, kernels: list[str]) -> None:
-    new = {shape_class(work): " ".join(kernels)}
+def record(card: str, shapes: str, kernels: list[str]) -> None:
+    new = {shapes: " ".join(kernels)}
     content = {"version": _VERSION, "winners": _read(path(card)) | new}
     user_cache.write(path(card), json.dumps(content, indent=1, sort_keys=True).encode())
     rankings.cache_clear()
