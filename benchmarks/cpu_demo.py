@@ -31,7 +31,7 @@ def _ours(model, batches):
 
     def step():
         for windows in islice(batches, MICRO_BATCHES):
-            tape = ca.Tape()
+            tape = ca.Tape(copy=False)
             loss = model.loss(tape, windows)
             tape.backward(loss)
         optimizer.step(grad_multiplier=1 / MICRO_BATCHES)

@@ -170,11 +170,14 @@ def torch_version(value: Any) -> int | None:
     return _torch_private().version(value) if counted else None
 
 
+_word_at, _HEADER = ctypes.c_size_t.from_address, object.__basicsize__
+
+
 def address(array: Array) -> int:
     """Where the first element is."""
     if isinstance(array, np.ndarray):
         # The first field in NumPy's C interface; `array.ctypes.data` takes ten times as long.
-        return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+        return _word_at(id(array) + _HEADER).value
     return array.data.ptr
 
 

@@ -130,8 +130,16 @@ class Backend(Hashable, Protocol):
     def cast(self, array: Array, dtype: Dtype) -> Array:
         """The array itself if it has that dtype, else a copy, rounded to nearest even."""
 
-    def normal_distribution(self, x: Array) -> tuple[Array, Array]:
-        """The standard normal distribution function and its density, of an fp32 array."""
+    def add(self, a: Array, b: Array, dtype: Dtype) -> Array:
+        """The sum in fp32, with broadcasting, rounded to `dtype`."""
+
+    def gelu(self, x: Array) -> tuple[Array, Callable[[Array], Array]]:
+        """The result, in fp32 or rounded as `x` is, and what gives x's fp32 gradient from its."""
+
+    def layer_norm(
+        self, x: Array, gain: Array | None, bias: Array | None, eps: float
+    ) -> tuple[Array, Callable[[Array], tuple[Array, Array, Array]]]:
+        """Of the rows of a matrix, as `gelu`, but with the gradients of the gain and bias too."""
 
     def step_kernels(self, rule: Rule, arrays: StepArrays) -> StepKernels: ...
 

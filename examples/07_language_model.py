@@ -62,7 +62,8 @@ def train(args, corpus, model, opt, comm, interrupted):
         while (step := opt.step_count) < args.steps:
             opt.lr = opt.defaults["lr"] * min((step + 1) / 20, 1) * (1 - step / args.steps)
             for first in range(0, MICRO_BATCHES, comm.size):
-                tape, micro_batch = ca.Tape(), first + comm.rank
+                tape = ca.Tape(copy=False)  # nothing changes between forward and backward
+                micro_batch = first + comm.rank
                 with opt.reducing(tape) if args.stage == 2 else contextlib.nullcontext():
                     if micro_batch < MICRO_BATCHES:
                         batch = corpus.batch((step, micro_batch, args.seed), args.batch)

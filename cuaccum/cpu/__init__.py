@@ -17,7 +17,7 @@ from cuaccum.tables import GradAdd, Span, StepArrays, Table, span_table
 _ALIGNMENT = 128
 
 
-class CpuBackend:
+class CpuBackend(tape_kernels.TapeOps):
     xp: Any = np
     index = CPU
 
@@ -100,9 +100,6 @@ class CpuBackend:
 
     def cast(self, array: Array, dtype: Dtype) -> Array:
         return convert.cast(np.asarray(array), dtype)
-
-    def normal_distribution(self, x: Array) -> tuple[Array, Array]:
-        return tape_kernels.normal_distribution(x)
 
     def step_kernels(self, rule: Rule, arrays: StepArrays) -> StepKernels:
         return CpuStep(rule, arrays)

@@ -34,6 +34,7 @@ from cuaccum.tables import OUTPUT_NUMBERS, TERM_NUMBERS, GradAdd
 PANEL = 256  # lines that are summed in registers before the sum is added to the matrix
 _BLOCK = 1 << 16  # elements of a packed operand that stay in the second-level cache
 _AMX_BLOCK = 1 << 18  # its processors have 2 MB of that, and packing costs it relatively more
+_WORTH_BALANCING = 1 << 19  # work for each thread, from which it gets two blocks
 _MAX_WIDTH = 1024
 _MAX_HEIGHT = 512
 _SLACK = LANES + 1  # lines after a strip: a transposed tile may overrun, and strips must not alias
@@ -159,12 +160,12 @@ class _Workspaces(threading.local):
 _workspaces = _Workspaces()
 
 
-def _block_shape(rows: int, height: int, width: int, workers: int, block: int) -> tuple[int, int]:
-    """As large as the cache allows, but with a few blocks for each thread."""
+def _block_shape(rows: int, height: int, width: int, fewest: int, block: int) -> tuple[int, int]:
+    """As large as the cache allows, but so that there are at least `fewest` blocks."""
     limits = _MAX_HEIGHT, min(_MAX_WIDTH, block // min(PANEL, rows))
     tall, wide = -(-height // LANES) or 1, -(-width // (SPAN * LANES))  # in tiles, and in spans
     down, across = -(-tall // (limits[0] // LANES)), -(-wide // (limits[1] // (SPAN * LANES)))
-    while workers > 1 and down * across < 2 * workers and (down < tall or across < wide):
+    while down * across < fewest and (down < tall or across < wide):
         if across >= wide or (down < tall and tall * across > SPAN * wide * down):
             down *= 2
         else:
@@ -176,7 +177,9 @@ def _block_shape(rows: int, height: int, width: int, workers: int, block: int) -
 def _division(rows: int, height: int, width: int, block: int) -> tuple[int, int, int]:
     """The work, in a step's elements of about 32 multiply-adds each, and the blocks' shape."""
     work = (rows + LANES) * (height + LANES) * width // 32
-    return work, *_block_shape(rows, height, width, threads.workers_for(work), block)
+    workers = threads.workers_for(work)
+    spare = workers > 1 and work > _WORTH_BALANCING * workers  # each further block is packed anew
+    return work, *_block_shape(rows, height, width, workers * (1 + spare), block)
 
 
 class Gemm:

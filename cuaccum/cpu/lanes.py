@@ -102,6 +102,13 @@ def _differ(builder: Any, a: Any, b: Any) -> Any:
     )
 
 
+def _sum_lanes(builder: Any, a: Any) -> Any:
+    for half in 8, 4, 2, 1:
+        others = builder.shuffle_vector(a, a, indexes([lane ^ half for lane in range(LANES)]))
+        a = builder.fadd(a, others)
+    return builder.extract_element(a, ir.IntType(32)(0))
+
+
 def _where_same(builder: Any, a: Any, b: Any, same: Any) -> Any:
     mask = builder.icmp_unsigned("==", builder.bitcast(a, WORDS), builder.bitcast(b, WORDS))
     return builder.select(mask, same, b)
@@ -112,6 +119,7 @@ multiply_add = intrinsic(lambda _, a, b, c: _multiply_add(a, b, c))  # fused, wh
 repeat = _unary(lambda builder, a: a)
 sqrt = _unary(lambda builder, a: call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, a))
 absolute = _unary(lambda builder, a: call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, a))
+sum_lanes = _unary(_sum_lanes, types.float32)
 # Both give `a` where it is NaN.
 maximum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, a), b, a))
 minimum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", b, a), b, a))

@@ -48,6 +48,7 @@ class _Pool:
     def __init__(self) -> None:
         self.in_use = threading.Lock()
         self.board = np.zeros(sharing.CELLS, np.int64)
+        self._board_at = address(self.board)
         if sys.platform == "win32":
             give_way = ctypes.windll.kernel32.SwitchToThread
         else:
@@ -77,7 +78,7 @@ class _Pool:
     def gather(self, helpers: int) -> int:
         for _ in range(sharing.enlist(self.board, helpers)):
             self._wakes.put(True)
-        return address(self.board)
+        return self._board_at
 
 
 @cache

@@ -1,18 +1,17 @@
 """The CUDA back end: builds and launches raw_kernels/ through CuPy."""
 
-import math
 from functools import cache
 
 from cuaccum.arrays import FLOAT32, Array, Dtype, shaped_like
 from cuaccum.backend import Backend, Launch, Scalar, StepKernels
-from cuaccum.cuda import grad_add, multi_tensor, scatter
+from cuaccum.cuda import grad_add, multi_tensor, scatter, tape_ops
 from cuaccum.cuda.device import Gpu
 from cuaccum.cuda.step import CudaStep
 from cuaccum.rules import Rule
 from cuaccum.tables import GradAdd, Span, StepArrays, Table, span_table
 
 
-class CudaBackend(Gpu):
+class CudaBackend(Gpu, tape_ops.TapeOps):
     def plan(self, dtype: Dtype, jobs: tuple[GradAdd, ...], kernel: str) -> Launch:
         return grad_add.Replay(self, dtype, jobs, kernel)
 
@@ -45,12 +44,6 @@ class CudaBackend(Gpu):
 
     def cast(self, array: Array, dtype: Dtype) -> Array:
         return array.astype(dtype, copy=False)
-
-    def normal_distribution(self, x: Array) -> tuple[Array, Array]:
-        from cupyx.scipy.special import erf  # slow to import, and only the tape needs it
-
-        cdf = 0.5 + 0.5 * erf(self.cast(x * math.sqrt(0.5), x.dtype))
-        return cdf, self.xp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
 
     def step_kernels(self, rule: Rule, arrays: StepArrays) -> StepKernels:
         return CudaStep(self, rule, arrays)

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from cuaccum import arrays
-from cuaccum.arguments import copied, expect_shape, number
-from cuaccum.arrays import FLOAT32, INTEGERS, Array
+from cuaccum.arguments import expect_shape, number
+from cuaccum.arrays import FLOAT32, INTEGERS, Array, address
 from cuaccum.backend import Backend
 from cuaccum.grads.parameter import Parameter
-from cuaccum.grads.products import Product, as_rows, weight_shape
+from cuaccum.grads.products import Product, as_rows, launch_for, row_strides, weight_shape
+from cuaccum.tables import GradAdd
 from cuaccum.tape.recorder import Recorder
-from cuaccum.tape.variable import Variable
+from cuaccum.tape.variable import Variable, add_to_sum
 
 
 class Tape(Recorder):
@@ -81,7 +82,7 @@ class Tape(Recorder):
 
         with self._running(call) as backend:
             positions, spoil = _positions(backend, "indexes", indexes, len(table))
-            y = spoil(table[positions]).reshape(*indexes.shape, table.shape[1])
+            y = spoil(table.take(positions, axis=0)).reshape(*indexes.shape, table.shape[1])
             return self._record(y, derive, [], weight.requires_grad)
 
     def layer_norm(
@@ -96,79 +97,57 @@ class Tape(Recorder):
         x, node = self._input(call, "x", x)
         if not x.ndim or not x.shape[-1]:
             raise ValueError(f"x has shape {x.shape}, but needs a last axis with elements")
-        given = {name: p for name, p in (("weight", weight), ("bias", bias)) if p is not None}
-        for name, parameter in given.items():
-            expect_shape(
-                name, self._weight(call, name, parameter), x.shape[-1:], "like x's last axis"
-            )
+        vectors = []
+        for name, parameter in ("weight", weight), ("bias", bias):
+            vectors.append(None if parameter is None else self._weight(call, name, parameter))
+            if parameter is not None:
+                expect_shape(name, parameter.view.array, x.shape[-1:], "like x's last axis")
 
         def derive(dy: Array) -> None:
-            dy = backend.cast(dy, FLOAT32)
-            if weight and weight.requires_grad:
-                weight.accumulate(as_rows(dy * normal).sum(axis=0))
-            if bias and bias.requires_grad:
-                bias.accumulate(as_rows(dy).sum(axis=0))
+            dx, *sums = chain(as_rows(dy))
+            for parameter, grad in zip((weight, bias), sums, strict=True):
+                if parameter:
+                    add_to_sum(backend, parameter, grad)
             if node.needed:
-                d = dy * gain if weight else dy
-                d = d - _row_mean(d)
-                d -= normal * _row_mean(d * normal)
-                d *= inverse_deviation
-                node.add(backend, d)
+                node.add(backend, dx.reshape(dy.shape))
 
         with self._running(call) as backend:
-            wide = backend.cast(x, FLOAT32)
-            y = normal = wide - _row_mean(wide)
-            inverse_deviation = 1 / backend.xp.sqrt(_row_mean(normal * normal) + eps)
-            normal *= inverse_deviation
-            if weight:
-                gain = copied(backend, weight.view.array, FLOAT32)
-                y = y * gain
-            if bias:
-                y = y + backend.cast(bias.view.array, FLOAT32)
-            y, trains = backend.cast(y, x.dtype), any(p.requires_grad for p in given.values())
-            return self._record(copied(backend, y) if y is normal else y, derive, [node], trains)
+            y, chain = backend.layer_norm(as_rows(x), vectors[0], vectors[1], eps)
+            trains = any(p and p.requires_grad for p in (weight, bias))
+            return self._record(backend.cast(y, x.dtype).reshape(x.shape), derive, [node], trains)
 
     def _activation(
         self, x: Any, rule: Callable[[Backend, Array], tuple[Array, Callable[[Array], Array]]]
     ) -> Variable:
-        """`rule` gives the fp32 result, and a function from its gradient to the input's."""
+        """`rule` gives the result, and a function from its gradient to the input's."""
         call = self._call()
         x, node = self._input(call, "x", x)
         with self._running(call) as backend:
-            y, chain = rule(backend, backend.cast(x, FLOAT32))
-            return self._record(
-                backend.cast(y, x.dtype),
-                lambda dy: node.add(backend, chain(backend.cast(dy, FLOAT32))),
-                [node],
-            )
+            y, chain = rule(backend, x)
+            y = backend.cast(y, x.dtype)
+            return self._record(y, lambda dy: node.add(backend, chain(dy)), [node])
 
     def relu(self, x: Any) -> Variable:
         """`max(x, 0)`, in the shape and dtype of `x`."""
 
         def rule(backend: Backend, x: Array) -> Any:
-            off = x <= 0
-            return backend.xp.maximum(x, 0), lambda dy: backend.xp.where(off, np.float32(0), dy)
+            x, where = backend.cast(x, FLOAT32), backend.xp.where
+            off, y = x <= 0, backend.xp.maximum(x, 0)
+            return y, lambda dy: where(off, np.float32(0), backend.cast(dy, FLOAT32))
 
         return self._activation(x, rule)
 
     def gelu(self, x: Any) -> Variable:
         """`x·Φ(x)` with the exact normal distribution function, in the shape and dtype of `x`."""
-
-        def rule(backend: Backend, x: Array) -> Any:
-            cdf, slope = backend.normal_distribution(x)
-            slope *= x
-            slope += cdf
-            return x * cdf, lambda dy: dy * slope
-
-        return self._activation(x, rule)
+        return self._activation(x, lambda backend, x: backend.gelu(x))
 
     def tanh(self, x: Any) -> Variable:
         """The hyperbolic tangent, in the shape and dtype of `x`."""
 
         def rule(backend: Backend, x: Array) -> Any:
-            y = backend.xp.tanh(x)
+            y = backend.xp.tanh(backend.cast(x, FLOAT32))
             slope = 1 - y * y
-            return y, lambda dy: dy * slope
+            return y, lambda dy: backend.cast(dy, FLOAT32) * slope
 
         return self._activation(x, rule)
 
@@ -191,8 +170,7 @@ class Tape(Recorder):
                     node.add(backend, part.reshape(shape))
 
         with self._running(call) as backend:
-            y = backend.cast(a, FLOAT32) + backend.cast(b, FLOAT32)
-            y = backend.cast(y, a.dtype if a.dtype == b.dtype else FLOAT32)
+            y = backend.add(a, b, a.dtype if a.dtype == b.dtype else FLOAT32)
             return self._record(y, derive, [a_node, b_node])
 
     def reshape(self, x: Any, shape: int | Sequence[int]) -> Variable:
@@ -260,12 +238,11 @@ def _matmul(backend: Backend, x: Array, w: Array, bias: Array | None, wide: bool
     y = backend.empty((len(rows), w.shape[1]), FLOAT32 if wide else w.dtype)
     if bias is not None:
         y[...] = bias
-    Product(rows.T, w, y, None, "in_out", multi_precision=False).add(set_matrix=bias is None)
+    if y.size:  # the op has checked its arrays, and `y` is new
+        job = GradAdd(len(y), w.shape[1], (row_strides(rows.T) + row_strides(w),), y.dtype)
+        numbers = address(y), bias is None, 0, False, len(w), address(rows), address(w)
+        launch_for(backend, w.dtype, (job,), "auto")(backend.stream(), numbers)
     return y.reshape(*x.shape[:-1], w.shape[1])
-
-
-def _row_mean(x: Array) -> Array:
-    return x.sum(axis=-1, keepdims=True) / x.shape[-1]
 
 
 def _positions(

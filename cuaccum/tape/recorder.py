@@ -33,9 +33,7 @@ class Recorder:
         self._stores: list[WeightGradStore] = []  # holds one during a split backward
         self._backend: Backend | None = None
         self._weights: dict[Parameter, tuple[Sums, int]] = {}  # and their step counts
-        self._first_records: dict[
-            tuple[Sums, int], int
-        ] = {}  # the earliest that may write each sum
+        self._first_records: dict[tuple[Sums, int], int] = {}  # that may write each sum
         self._watched: list[Node] = []
         self._saved = Saved(copy if copy is None else flag("copy", copy))
         self._lock = threading.RLock()
@@ -56,8 +54,10 @@ class Recorder:
 
     @contextmanager
     def _running(self, call: Arguments) -> Iterator[Backend]:
+        """An op writes only new arrays, so it has no overlaps to refuse or signals to hold."""
+        backend = call.backend
         # An overflow is no mistake here: it is how a loss scaler finds its scale.
-        with call.running() as backend, np.errstate(all="ignore"):
+        with call.running() if call.borrowed else backend.activated(), np.errstate(all="ignore"):
             yield backend
             self._backend = backend
 

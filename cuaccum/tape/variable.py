@@ -35,11 +35,22 @@ class Node:
 
     def add(self, backend: Backend, grad: Array) -> None:
         if self.leaf:
-            self.leaf.accumulate(grad)
+            add_to_sum(backend, self.leaf, grad)
         elif self.needed:
-            total = grad
-            if self.grad is not None:
-                total = backend.cast(self.grad, FLOAT32) + backend.cast(grad, FLOAT32)
-            self.grad = backend.cast(total, self.dtype)
+            if self.grad is None:
+                self.grad = backend.cast(grad, self.dtype)
+            else:
+                self.grad = backend.add(self.grad, grad, self.dtype)
             if self.watched and self.grad is grad:  # other nodes may have been given it too
                 self.grad = grad.copy()
+
+
+def add_to_sum(backend: Backend, parameter: Parameter, grad: Array) -> None:
+    """`accumulate`, for a backward pass, which holds the locks and has made `grad` itself."""
+    if parameter.requires_grad:
+        total, empty = parameter.sums.open(parameter.index, backend)
+        if empty:
+            total[...] = grad
+        else:
+            total += backend.cast(grad, FLOAT32)
+        parameter.sums.commit(parameter.index)
