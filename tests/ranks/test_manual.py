@@ -34,6 +34,17 @@ def test_the_figures_for_7_g_parameters_follow_from_the_formulas():
         assert figures == [f"{gigabytes:.2f}" for gigabytes in expected]
 
 
+def test_the_figures_for_both_stages_follow_from_the_formulas():
+    table = rows(PAGE, r"\d+ G")
+    assert len(table) == 6
+    for size, ranks, *figures in table:
+        n, ranks = int(size.split()[0]), int(ranks)
+        state = state_bytes(n, ranks)
+        held = 6 * n + state, 2 * n + 4 * n / ranks + state, 6 * n / ranks + state
+        sent = (sent_bytes(n, ranks, ranks, gradient=4 * rounds) for rounds in (1, 8))
+        assert figures == [f"{gigabytes:.1f}" for gigabytes in (*held, *sent)]
+
+
 @pytest.fixture
 def schedules(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
