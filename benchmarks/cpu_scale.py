@@ -11,8 +11,6 @@ import sys
 import tempfile
 import time
 
-from benchmarks.harness import print_machine
-
 SIZES = [  # parameters, tensors
     *((millions * 10**6, 200) for millions in (100, 300, 1000)),
     *((100 * 10**6, tensors) for tensors in (2000, 20_000)),
@@ -75,6 +73,8 @@ def in_new_process(call, **env):
 
 
 if __name__ == "__main__":
+    from benchmarks.harness import print_machine  # here, as it imports what `start_row` times
+
     print_machine("numba")
     with tempfile.TemporaryDirectory() as folder:
         for state in "cold", "warm":

@@ -60,7 +60,9 @@ class Training:
         self.comm, self.every, self.times = comm, options["stage"] == 2, []
 
     def step(self, micro_batches=2):
-        """Notes the seconds of the step, and of its last and first backward passes."""
+        """Notes the seconds of the step, of its last and first backward passes, and of the
+        processor's time in the last.
+        """
         self.comm.gather_objects(None)
         start, passes = time.perf_counter(), []
         for micro_batch in range(micro_batches):
@@ -68,12 +70,13 @@ class Training:
             for weight in self.weights:
                 h = tape.linear(h, weight)
             loss, is_round = tape.mse(h, self.x), self.every or micro_batch == micro_batches - 1
-            begun = time.perf_counter()
+            begun, used = time.perf_counter(), time.process_time()
             with self.opt.reducing(tape) if is_round else contextlib.nullcontext():
                 tape.backward(loss)
             passes.append(time.perf_counter() - begun)
+            used = time.process_time() - used
         assert self.opt.step().updated
-        self.times.append((time.perf_counter() - start, passes[-1], passes[0]))
+        self.times.append((time.perf_counter() - start, passes[-1], passes[0], used))
 
     def median(self, column):
         return statistics.median(row[column] for row in self.times[1:])
@@ -93,18 +96,16 @@ def stages(args, mpi):
         for run in runs.values():
             run.step()
     backward = runs[1, False].median(2)
-    rows = [("stage", "overlap", "peak MB", "step, ms", "backward and round, ms", "hidden")]
+    rows = [("stage", "overlap", "peak MB", "step, ms", "backward and round", "its CPU", "hidden")]
     for (stage, overlap), run in runs.items():
         in_turn = runs[stage, False].median(1)
         hidden = (in_turn - run.median(1)) / min(backward, in_turn - backward)
-        figures = (
-            f"{x:.0f}"
-            for x in (peaks[stage, overlap] / 1e6, 1e3 * run.median(0), 1e3 * run.median(1))
-        )
+        milliseconds = (1e3 * run.median(column) for column in (0, 1, 3))
+        figures = (f"{x:.0f}" for x in (peaks[stage, overlap] / 1e6, *milliseconds))
         rows.append((str(stage), "yes" if overlap else "no", *figures, f"{hidden:.0%}" * overlap))
     size = f"{args.layers * args.width**2:,} parameters at {args.bandwidth} MB/s"
     return (
-        f"{size}; a bare backward pass takes {1e3 * backward:.0f} ms\n{table(rows, (2, 3, 4, 5))}"
+        f"{size}; a bare backward pass takes {1e3 * backward:.0f} ms\n{table(rows, range(2, 7))}"
     )
 
 

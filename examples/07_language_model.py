@@ -52,7 +52,7 @@ def optimizer(args, model, comm):
     if args.sparsity is None:
         return ca.Lamb(groups, 0.02, always_adapt=False, max_grad_norm=1.0, **common)
     ramp = {"sparsity": [args.sparsity]} if args.sparsity else {"rampup_begin_step": args.steps}
-    return ca.DgcMomentum(groups, 0.1, **ramp, **common)
+    return ca.DgcMomentum(groups, 0.05, clip_norm=1.0, **ramp, **common)
 
 
 def train(args, corpus, model, opt, comm, interrupted):
