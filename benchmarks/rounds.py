@@ -11,6 +11,7 @@ import io
 import os
 import statistics
 import sys
+import threading
 import time
 import tracemalloc
 from pathlib import Path
@@ -22,9 +23,13 @@ from benchmarks.harness import print_machine
 from cuaccum.cli.table import table
 from cuaccum.dist.host import HostCommunicator
 
+_SCHEDULER = Path("/proc/thread-self/schedstat")
+
 
 class Slowed:
     """A channel that counts what it sends, with those set aside from it."""
+
+    queued = 0.0  # the seconds for which the latest round's thread was ready, but had no core
 
     def __init__(self, channel, bytes_a_second, sent):
         self.channel, self.rate, self.sent = channel, bytes_a_second, sent
@@ -39,6 +44,8 @@ class Slowed:
             if send[1].nbytes > 10_000:
                 time.sleep(send[1].nbytes / self.rate)
         self.channel.exchange(send, receive)
+        if threading.current_thread() is not threading.main_thread() and _SCHEDULER.exists():
+            Slowed.queued = int(_SCHEDULER.read_text().split()[1]) / 1e9
 
 
 def slowed(mpi, bytes_a_second):
@@ -60,9 +67,7 @@ class Training:
         self.comm, self.every, self.times = comm, options["stage"] == 2, []
 
     def step(self, micro_batches=2):
-        """Notes the seconds of the step, of its last and first backward passes, and of the
-        processor's time in the last.
-        """
+        """Notes the seconds of the step, its last and first backward passes, and `queued`."""
         self.comm.gather_objects(None)
         start, passes = time.perf_counter(), []
         for micro_batch in range(micro_batches):
@@ -70,13 +75,12 @@ class Training:
             for weight in self.weights:
                 h = tape.linear(h, weight)
             loss, is_round = tape.mse(h, self.x), self.every or micro_batch == micro_batches - 1
-            begun, used = time.perf_counter(), time.process_time()
+            begun, Slowed.queued = time.perf_counter(), 0.0
             with self.opt.reducing(tape) if is_round else contextlib.nullcontext():
                 tape.backward(loss)
             passes.append(time.perf_counter() - begun)
-            used = time.process_time() - used
         assert self.opt.step().updated
-        self.times.append((time.perf_counter() - start, passes[-1], passes[0], used))
+        self.times.append((time.perf_counter() - start, passes[-1], passes[0], Slowed.queued))
 
     def median(self, column):
         return statistics.median(row[column] for row in self.times[1:])
@@ -96,7 +100,7 @@ def stages(args, mpi):
         for run in runs.values():
             run.step()
     backward = runs[1, False].median(2)
-    rows = [("stage", "overlap", "peak MB", "step, ms", "backward and round", "its CPU", "hidden")]
+    rows = [("stage", "overlap", "peak MB", "step, ms", "backward and round", "queued", "hidden")]
     for (stage, overlap), run in runs.items():
         in_turn = runs[stage, False].median(1)
         hidden = (in_turn - run.median(1)) / min(backward, in_turn - backward)
@@ -104,9 +108,7 @@ def stages(args, mpi):
         figures = (f"{x:.0f}" for x in (peaks[stage, overlap] / 1e6, *milliseconds))
         rows.append((str(stage), "yes" if overlap else "no", *figures, f"{hidden:.0%}" * overlap))
     size = f"{args.layers * args.width**2:,} parameters at {args.bandwidth} MB/s"
-    return (
-        f"{size}; a bare backward pass takes {1e3 * backward:.0f} ms\n{table(rows, range(2, 7))}"
-    )
+    return f"{size}; a bare backward pass takes {1e3 * backward:.0f} ms\n{table(rows, range(2, 7))}"
 
 
 def demo(args, mpi):
@@ -126,7 +128,7 @@ def demo(args, mpi):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    sizes = {"width": 1024, "layers": 24, "rows": 256, "bandwidth": 200, "rounds": 7, "steps": 600}
+    sizes = {"width": 1024, "layers": 24, "rows": 256, "bandwidth": 200, "rounds": 15, "steps": 600}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--dgc", action="store_true")
