@@ -15,11 +15,11 @@ from itertools import product
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 import cuaccum.torch as cat
 from benchmarks.gpu_models import Gpt2, LlamaBlocks
 from benchmarks.harness import processor
+from benchmarks.plain_torch import MasterAdamW
 from cuaccum.testing.isolation import describe
 
 MODELS = {"GPT-2": Gpt2, "Llama": LlamaBlocks}
@@ -58,27 +58,16 @@ class Ours(Training):
 
 
 class Plain(Training):
-    """Autograd adds each bf16 gradient to an fp32 `.grad`, and frees it at once."""
-
     def __init__(self, make_model, rows, device):
         super().__init__(make_model, rows, device)
-        self.copies = [weight.detach().float() for weight in self.weights]
-        self.opt = torch.optim.AdamW(self.copies, **ADAMW, fused=True, capturable=device != "cpu")
-        for weight in self.weights:
-            weight.grad_dtype = torch.float32
+        self.opt = MasterAdamW(self.weights, **ADAMW, capturable=device != "cpu")
 
     def step(self):
         self.backward()
-        for weight, master in zip(self.weights, self.copies, strict=True):
-            master.grad, weight.grad = weight.grad, None
-        nn.utils.clip_grad_norm_(self.copies, MAX_NORM, foreach=True)
-        self.opt.step()
-        self.opt.zero_grad()
-        with torch.no_grad():
-            torch._foreach_copy_(self.weights, self.copies)
+        self.opt.step(MAX_NORM)
 
     def masters(self):
-        return self.copies
+        return self.opt.masters
 
 
 class Measured(NamedTuple):

@@ -18,6 +18,7 @@ from torch import nn
 
 import cuaccum.torch as cat
 from benchmarks.harness import print_machine, race
+from benchmarks.plain_torch import MasterAdamW
 
 MICRO_BATCHES, HEAD = 8, 64
 BF16 = torch.bfloat16
@@ -71,27 +72,16 @@ class Ours(Training):
 
 
 class Plain(Training):
-    """Autograd adds each bf16 gradient to an fp32 `.grad`, and frees it at once."""
-
     def __init__(self, *sizes):
         super().__init__(*sizes)
-        self.copies = [weight.detach().float() for weight in self.weights]
-        self.opt = torch.optim.AdamW(self.copies, **ADAMW, fused=True)
-        for weight in self.weights:
-            weight.grad_dtype = torch.float32
+        self.opt = MasterAdamW(self.weights, **ADAMW)
 
     def step(self):
         self.backward()
-        for weight, master in zip(self.weights, self.copies, strict=True):
-            master.grad, weight.grad = weight.grad, None
-        nn.utils.clip_grad_norm_(self.copies, self.max_norm, foreach=True)
-        self.opt.step()
-        self.opt.zero_grad()
-        with torch.no_grad():
-            torch._foreach_copy_(self.weights, self.copies)
+        self.opt.step(self.max_norm)
 
     def state(self):
-        return self.copies, (self.opt.state[master]["exp_avg"] for master in self.copies)
+        return self.opt.masters, (self.opt.inner.state[m]["exp_avg"] for m in self.opt.masters)
 
 
 def error(values, exact):
