@@ -33,7 +33,7 @@ def at_point(point, event, call, *args):
         code = frame.f_code
         ours = code.co_filename.startswith(PACKAGE) and code.co_name not in ("__del__", "<genexpr>")
         if ours and kind in ("call", "c_return") and next(seen) == point:
-            sys.setprofile(None)
+            sys.setprofile(lambda *_: None)  # not None, which Numba's dispatcher would then call
             reached.append(True)
             event()
 

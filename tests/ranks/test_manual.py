@@ -25,7 +25,7 @@ def test_the_first_example_prints_what_it_says():
 
 
 def test_the_figures_for_7_g_parameters_follow_from_the_formulas():
-    table = rows(PAGE, r"\d+")
+    table = rows(PAGE.partition("## Speed")[0], r"\d+")
     assert {row[0] for row in table} == {"8", "64", "1024"}
     for ranks, shard_ranks, hierarchical, *figures in table:
         state = state_bytes(7, int(shard_ranks))
