@@ -12,8 +12,9 @@ comma := ,
 demo: .venv-demo/installed
 	@.venv-demo/bin/python examples/07_language_model.py $(ARGS)
 
+# The two workers share the cores, so a library's idle threads must sleep and not spin.
 test: lint
-	.venv/bin/pytest -n 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -47,12 +48,12 @@ clean:
 .venv-demo/installed: EXTRAS = demo$(if $(CUDA),$(comma)$(CUDA))
 .venv/installed: EXTRAS = dev$(if $(filter cuda13,$(CUDA)),$(comma)cuda13)
 # Only timm's optimizer is used, as a peer. Its dependencies would replace the pinned torch.
-.venv/installed: AFTER = .venv/bin/python -m pip install --quiet --no-deps timm
+.venv/installed: AFTER = .venv/bin/python -m pip install --quiet --no-compile --no-deps timm
 
 # The pip that comes with Python can be too old to find the cuda-toolkit that torch also accepts.
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --quiet --upgrade pip
-	$*/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	$*/bin/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
 	$(AFTER)
 	@touch $@

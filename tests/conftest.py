@@ -6,6 +6,7 @@ also be put on a `pytest.param`. For options known only inside the test, `simula
 installs one until the test ends.
 """
 
+import gc
 import os
 from contextlib import ExitStack
 
@@ -39,6 +40,10 @@ def pytest_collection_modifyitems(config, items):
         if not wanted:
             config.hook.pytest_deselected(items=[i for i in items if _is_marked(i, marker)])
             items[:] = [item for item in items if not _is_marked(item, marker)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else every full collection walks all of torch, transformers and JAX
 
 
 def pytest_runtest_setup(item):
