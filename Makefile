@@ -1,5 +1,7 @@
 PYTHON ?= python3
 export PIP_DISABLE_PIP_VERSION_CHECK = 1
+# Modules are compiled on first use. Many containers set this, and each child process would do it anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # "cuda12" or "cuda13" where there is an NVIDIA driver. Newer drivers run CUDA 13 code too.
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version *: *\([0-9]*\).*/\1/p')
