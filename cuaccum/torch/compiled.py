@@ -5,6 +5,7 @@ gives each fused parameter a gradient of zeros that has one element behind it.
 """
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -71,7 +72,8 @@ class _Traced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: Any, x: Tensor, *anchors: Tensor) -> Tensor:
         kind, weight, bias, trained, ends, option = ctx.layer = layer
-        ctx.anchors = anchors
+        # The compiler merges calls with equal arguments, as those of `f(x) + f(x)` would be.
+        ctx.anchors, ctx.use = anchors, next(vars(anchors[0]).setdefault("uses", count()))
         ctx.save_for_backward(x, operators.name_parameters(trained))
         return kinds.fresh(kinds.plain(kind, x, weight, bias, ends, option))
 
@@ -81,5 +83,5 @@ class _Traced(torch.autograd.Function):
         dx = None
         if ctx.needs_input_grad[1]:
             dx = AFFINE[kind].input_gradient(dy, weight.to(dy.dtype), ends)
-        zero = operators.add_gradients(kind, x, dy, ends, option, names)
+        zero = operators.add_gradients(kind, x, dy, ends, option, names, ctx.use)
         return None, dx, *[zero] * len(ctx.anchors)

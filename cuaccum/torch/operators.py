@@ -97,7 +97,7 @@ def _accumulator(node: Any, identity: int, address: int) -> Any:
 
 
 def _add_gradients(
-    kind: str, x: Tensor, dy: Tensor, ends: Any, option: int, names: Tensor
+    kind: str, x: Tensor, dy: Tensor, ends: Any, option: int, names: Tensor, _use: int
 ) -> Tensor:
     number, node = torch_private.this_pass(), torch_private.this_node()
     if node is None:
@@ -141,7 +141,7 @@ name_parameters = _define(
 torch.fx.node.has_side_effect(name_parameters)  # which keeps it in the forward pass
 add_gradients = _define(
     "add_gradients",
-    "(str kind, Tensor x, Tensor dy, Tensor? ends, int option, Tensor names) -> Tensor",
+    "(str kind, Tensor x, Tensor dy, Tensor? ends, int option, Tensor names, int use) -> Tensor",
     _add_gradients,
     lambda kind, x, dy, *_: dy.new_zeros(()),
 )
