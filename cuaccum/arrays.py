@@ -157,7 +157,8 @@ def is_tensor(value: object) -> bool:
 
 def may_change_unseen(value: Any) -> bool:
     """Whether a caller's array must be copied if its present values are needed later."""
-    return torch_version(value) is None and not _is_immutable(value)
+    # JAX's `device_put` and torch's `from_numpy` share a buffer that its owner may refill.
+    return torch_version(value) is None or not value.untyped_storage().resizable()
 
 
 def _is_immutable(value: object) -> bool:

@@ -257,3 +257,14 @@ for rule, formats in (ca.Lamb, SMALL), (ca.AdamW, SMALLEST):
 """
     one, three = (python("-c", program, env=os.environ | {"NUMBA_NUM_THREADS": n}) for n in "13")
     assert one == three
+
+
+def test_blocks_that_have_had_no_gradient_resume_to_the_same_bits(device):
+    weights = [parameter(device, np.zeros(64), BF16) for _ in range(2)]
+    first, second = (build(ca.AdamW, [p], SMALLEST) for p in weights)
+    second.load_state_dict(first.state_dict())
+    for p, opt in zip(weights, (first, second), strict=True):
+        p.accumulate(on(device, [1e-9] + [1e-16] * 63))
+        opt.step()
+    moments = [opt.state_dict()["parameters"][0]["moment2"] for opt in (first, second)]
+    np.testing.assert_array_equal(*moments)

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -81,3 +84,33 @@ def test_freezing_and_thawing(device):
     step()
     assert_close(device, opt.master(late), [0.8])
     assert_close(device, early.data, [0.8])
+
+
+def test_a_view_of_a_sum_that_an_optimizer_has_taken_cannot_be_edited():
+    p = ca.Parameter(np.zeros(2, np.float32))
+    p.accumulate(np.ones(2, np.float32))
+    view, _ = p.main_grad, ca.SGD([p], lr=1)
+    with pytest.raises(ValueError, match="read-only"):
+        view *= 0.25
+    p.main_grad *= 0.25
+    assert p.main_grad.tolist() == [0.25, 0.25]
+
+
+def test_copies_keep_the_attributes_that_a_user_has_added():
+    p = ca.Parameter(np.ones(2, np.float32), "w")
+    p.decays = False
+    for other in copy.deepcopy(p), pickle.loads(pickle.dumps(p)):
+        assert (other.name, other.decays) == ("w", False)
+        assert other.sums is not p.sums
+
+
+def test_a_tensor_that_was_transposed_in_place_is_refused():
+    import torch
+
+    p = ca.Parameter(torch.zeros(2, 2))
+    opt = ca.SGD([p], lr=1)
+    p.data.t_()
+    p.accumulate(torch.ones(2, 2))
+    with pytest.raises(RuntimeError, match="transposed or reshaped in place"):
+        opt.step()
+    assert not p.data.any()

@@ -80,3 +80,11 @@ def test_a_scaler_belongs_to_one_optimizer(device):
 def test_bad_settings(name, value):
     with pytest.raises(ValueError, match=f"{name} must be"):
         Prescaled(**{name: value})
+
+
+def test_the_scale_is_changed_in_place_only():
+    scaler = ca.LossScaler(4.0)
+    scaler.scale *= 2
+    with pytest.raises(AttributeError, match="scale cannot be replaced"):
+        scaler.scale = 1.0
+    assert scaler.scale == 8

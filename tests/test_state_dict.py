@@ -260,3 +260,34 @@ def test_ranks_that_load_different_states_all_refuse():
         return opt.step_count
 
     assert on_ranks(2, rank) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("saved", "built"),
+    [({}, {"maximize": True}), ({}, {"dampening": 0.5}), ({"dampening": np.array(0.5)}, {})],
+)
+def test_options_that_a_group_may_lack_are_restored(saved, built):
+    weights = [ca.Parameter(np.zeros(1, np.float32)) for _ in range(2)]
+    first, second = (
+        ca.SGD([{"params": [p], **options}], lr=1, momentum=0.5)
+        for p, options in zip(weights, (saved, built), strict=True)
+    )
+    second.load_state_dict(first.state_dict())
+    for p, opt in [*zip(weights, (first, second), strict=True)] * 2:
+        p.accumulate(np.ones(1, np.float32))
+        opt.step()
+    assert weights[0].data == weights[1].data == (-2 if saved else -2.5)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_dgcs_ramp_is_restored_into_a_used_optimizer_with_its_groups_reversed(steps):
+    def run(names, steps):
+        groups = [{"params": ca.Parameter(np.zeros(2, np.float32), name)} for name in names]
+        opt = ca.DgcMomentum(groups, 0.1)
+        for _ in range(steps):
+            opt.step()
+        return opt
+
+    used = run("ba", 5)
+    used.load_state_dict(run("ab", steps).state_dict())
+    assert [group.get("tried_steps") for group in used.param_groups] == [steps, None]

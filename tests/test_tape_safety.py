@@ -15,7 +15,7 @@ import torch
 
 import cuaccum as ca
 from tests.cuda.test_graphs import capture
-from tests.support import BF16, FP32, G, X, assert_equal, on, parameter
+from tests.support import BF16, FP32, X, assert_equal, on, parameter
 from tests.sweeps import at_point
 from tests.test_tape import SHAPES, model
 
@@ -99,7 +99,7 @@ def test_each_use_of_a_weight_has_its_values_at_the_call(device, change, tmp_pat
 )
 def test_a_weight_is_copied_once_at_most(kind, copy, copies):
     weight = np.eye(512, dtype=FP32)
-    w = ca.Parameter(torch.from_numpy(weight) if kind == "torch" else weight)
+    w = ca.Parameter(torch.tensor(weight) if kind == "torch" else weight)
     ca.Tape().linear(weight[0], w)  # compiles
     tape = ca.Tape(copy=copy)
     h = tape.watch(weight[0])
@@ -155,13 +155,22 @@ def test_a_tensor_is_still_watched_while_its_product_waits():
     store.clear()
 
 
-def test_a_jax_input_serves_without_a_copy():
+@pytest.mark.parametrize("framework", ["jax", "torch"])
+def test_a_buffer_behind_another_frameworks_array_may_be_refilled(framework):
     import jax
 
-    tape, w = ca.Tape(), ca.Parameter(np.eye(2, dtype=FP32))
-    x = jax.device_put(X.astype(FP32), jax.devices("cpu")[0])
-    tape.backward(tape.linear(x, w), grad=np.array([[1.0, 0], [1, 1]]))
-    assert w.main_grad.tolist() == G.tolist()
+    memory = np.ones(64, FP32)
+    buffer = memory[-memory.ctypes.data % 64 // 4 :][:4].reshape(2, 2)  # JAX shares only aligned
+    to_jax = partial(jax.device_put, device=jax.devices("cpu")[0])
+    x = (to_jax if framework == "jax" else torch.from_numpy)(buffer)
+    w, tape, store = ca.Parameter(np.ones((2, 2), FP32)), ca.Tape(), ca.WeightGradStore()
+    y = tape.linear(x, w)
+    store.put(x, np.ones((2, 2), FP32), w)
+    buffer[...] = 0
+    assert not np.asarray(x).any()
+    tape.backward(y, grad=np.ones((2, 2), FP32))
+    store.drain()
+    assert (w.main_grad == 4).all()
 
 
 def test_a_step_of_a_newer_optimizer_is_noticed(device):

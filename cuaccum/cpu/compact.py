@@ -199,7 +199,8 @@ def encode(codes: Any, m: int, v: int, squares: bool, seed: int, start: int, sto
             root = sqrt(sqrt(second) if squares else second)
             store_fp32(v + 4 * i, LANES, root)
             top = maximum(top, root)  # which passes over a NaN
-        top, before = largest(top), _f32(255) * scales[2 * block]
+        # A fresh block has no scale, and a loaded one of zeros the least: they must act alike.
+        top, before = largest(top), max(_f32(255) * scales[2 * block], _f32(LEAST_ROOT))
         if first_lane(top) > SPIKE * before:
             top = _without_spikes(v, first, top, before)
         store_fp32(tops + first - start, LANES, minimum(maximum(top, LEAST_ROOT), LARGEST_ROOT))

@@ -1,13 +1,14 @@
 """The stateless calls: each checks its arguments once, then calls a back end."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cuaccum import arrays
 from cuaccum.arguments import Arguments, as_fp32, copied, flag, lists
 from cuaccum.arrays import Array, sum_dtype
 from cuaccum.grads.grouped import add_all
-from cuaccum.grads.parameter import Parameter, accumulate_pairs, refuse_overwrite
+from cuaccum.grads.parameter import Parameter, accumulate_pairs, locked, refuse_overwrite
 from cuaccum.grads.products import Product, weight_shape
 from cuaccum.tables import Span, span_table
 
@@ -103,15 +104,17 @@ def accumulate(
     accumulate_pairs(named, scale, flag("overwrite", overwrite))
 
 
-def _present(call: Arguments, grads: Iterable[Any]) -> list[tuple[str, Any]]:
-    """Each gradient that there is, with its name."""
-    named = []
-    for i, grad in enumerate(lists(grads=grads)[0]):
-        if isinstance(grad, Parameter):
-            call.join(f"grads[{i}]", grad.view)
-        if (grad := _main_grad(grad)) is not None:
-            named.append((f"grads[{i}]", grad))
-    return named
+@contextmanager
+def _present(call: Arguments, grads: Iterable[Any]) -> Iterator[list[tuple[str, Any]]]:
+    """Each gradient that there is, with its name. No step moves or uses up a sum meanwhile."""
+    named, (grads,) = [], lists(grads=grads)
+    with locked(grad for grad in grads if isinstance(grad, Parameter)):
+        for i, grad in enumerate(grads):
+            if isinstance(grad, Parameter):
+                call.join(f"grads[{i}]", grad.view)
+            if (grad := _main_grad(grad)) is not None:
+                named.append((f"grads[{i}]", grad))
+        yield named
 
 
 def grad_norm(grads: Iterable[Any]) -> Array:
@@ -120,10 +123,11 @@ def grad_norm(grads: Iterable[Any]) -> Array:
     `grads` are fp16, bf16 or fp32 arrays of any shapes, or Parameters. None counts as zero.
     """
     call = Arguments()
-    views = [call.read(*named) for named in _present(call, grads)]
-    with call.running() as backend:
-        dense = [view if arrays.is_dense(view) else copied(backend, view) for view in views]
-        return backend.norm(span_table(Span(array, array) for array in dense))
+    with _present(call, grads) as present:
+        views = [call.read(*named) for named in present]
+        with call.running() as backend:
+            dense = [view if arrays.is_dense(view) else copied(backend, view) for view in views]
+            return backend.norm(span_table(Span(array, array) for array in dense))
 
 
 def unscale(grads: Iterable[Any], loss_scale: Any) -> Array:
@@ -133,8 +137,9 @@ def unscale(grads: Iterable[Any], loss_scale: Any) -> Array:
     on the same device. An optimizer with a scaler does this itself, inside its step.
     """
     call = Arguments()
-    views = [call.write(*named) for named in _present(call, grads)]
-    loss_scale = call.scalar("loss_scale", loss_scale, "(0, inf)")
-    with call.running() as backend:
-        spans = span_table(Span(view, view) for view in views)
-        return backend.unscale(spans, as_fp32(backend, loss_scale))
+    with _present(call, grads) as present:
+        views = [call.write(*named) for named in present]
+        loss_scale = call.scalar("loss_scale", loss_scale, "(0, inf)")
+        with call.running() as backend:
+            spans = span_table(Span(view, view) for view in views)
+            return backend.unscale(spans, as_fp32(backend, loss_scale))

@@ -20,6 +20,11 @@ class Parameter:
     it in saved state. With `requires_grad=False` it gets no gradient and no update.
     """
 
+    __slots__ = (  # so that `__dict__` has only what a user has added, for copies to keep
+        *("name", "view", "sums", "index", "address", "can_move", "trains"),
+        *("strides", "_data", "_form", "__dict__", "__weakref__"),
+    )
+
     def __init__(self, array: Any, name: str | None = None, requires_grad: bool = True) -> None:
         if not isinstance(name, str | None):
             raise TypeError(f"name must be a string or None, not {type(name).__name__}")
@@ -34,13 +39,14 @@ class Parameter:
         )
         self.address = arrays.address(view.array)
         self.can_move = view.array.size > 0 and hasattr(array, "data_ptr")  # torch's and Paddle's
+        self.strides = array.stride() if view.owner == "torch" and array.ndim > 1 else None
         self.requires_grad = requires_grad
 
     def __reduce__(self) -> Any:
         """A copy has its own weight and sum, and no optimizer."""
         held = self.sums.is_filled(self.index) or self.sums.was_sent(self.index)
         total = self.main_grad if held else None
-        return _rebuilt, (type(self), self._data, self.name, self.trains, total)
+        return _rebuilt, (type(self), self._data, self.name, self.trains, total), vars(self)
 
     def refuse_if_moved(self) -> None:
         """torch can give a tensor new memory and free the old, as `share_memory_` does."""
@@ -49,6 +55,16 @@ class Parameter:
                 f"the tensor of {self} has moved to other memory: move it before you wrap it "
                 "in a Parameter, or use cuaccum.torch's optimizers, which follow"
             )
+        if self.strides and self._data.stride() != self.strides:
+            raise RuntimeError(
+                f"the tensor of {self} was transposed or reshaped in place: do that before you "
+                "wrap it in a Parameter"
+            )
+
+    def follow_storage(self) -> None:
+        """After `share_memory_`, which frees the old memory: keep the weight readable."""
+        if self.can_move and self._data.data_ptr() != self.address:
+            self.view = typed_view("array", self._data, FLOATS, written=True)
 
     @property
     def grad(self) -> NoReturn:
@@ -93,8 +109,8 @@ class Parameter:
     def main_grad(self) -> Array | None:
         """The fp32 sum so far, in the weight's shape, or None while there is none.
 
-        It is a writable view of this rank's loss-scaled sum, good until the next step. There is
-        none to read at stage 2, or once `reducing` has sent it.
+        It is a writable view of this rank's loss-scaled sum, good until the next step or until an
+        optimizer takes the parameter. There is none at stage 2, or once `reducing` has sent it.
         """
         if self.sums.traffic and self.sums.traffic.hides(self.index):
             raise RuntimeError(

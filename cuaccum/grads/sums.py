@@ -108,7 +108,9 @@ class Sums:
             observer.moved(array)
         elif self._filled[index] and array is not None:
             backend.accumulate(span_table([Span(array, self.arrays[index])]))
-            backend.keep_until_done(self.arrays[index])
+            backend.keep_until_done(old := self.arrays[index])
+            if isinstance(old, np.ndarray):  # an edit through an earlier `main_grad` would be lost
+                old.flags.writeable = False
         self.arrays[index] = array
         self.addresses[index] = 0 if array is None else arrays.address(array)
 

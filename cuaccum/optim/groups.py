@@ -27,6 +27,7 @@ _NUMBERS = {
     "decay": ("beta2", "[0, 1)"),
     "dampening": ("dampening", "(-inf, inf)"),
 }
+OFF = {"dampening": 0.0}  # a rule's optional options when absent, where that is not False
 # A group may hold anything for its owner, but not what would seem to change the update.
 NOT_OF_EVERY_GROUP = frozenset(
     {"max_grad_norm", "accumulation_steps", "skip_nonfinite", "max_skips", "differentiable"}

@@ -340,11 +340,12 @@ class Optimizer:
         shard = self.shard
         with shard.changing("step"):
             yield
+            written = shard.updated_tensors()
             shard.sums.consume(shard.backend)
             shard.sums.steps += 1
             if self.ramp:
                 self.param_groups[0][TRIED] += 1
-            arrays.mark_written(shard.torch_tensors)
+            arrays.mark_written(written)
 
     def zero_grad(self) -> None:
         """Drop the gradients without a step. Inside an accumulation window, do nothing, unless

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuaccum import arrays
-from cuaccum.arguments import flag, number, typed_view
+from cuaccum.arguments import flag, number, plain, typed_view
 from cuaccum.arrays import CPU, FLOAT32
 from cuaccum.backend import backend_for
 from cuaccum.dist.topology import require_agreement
+from cuaccum.optim.groups import OFF
 from cuaccum.optim.scaler import STREAKS, LossScaler
+from cuaccum.optim.sparse import TRIED
 from cuaccum.optim.state import State
 
 VERSION = 1
@@ -217,7 +219,13 @@ def match(state: State, description: Any) -> Saved:
     paired = _match_groups(state, item(description, "groups", where, Sequence), groups)
     with _as_damage("a saved group"):
         options = [_options(state, group, f"group {i}") for i, group in paired]
-    extras = [_extras(state, group) for _, group in paired]
+        extras = [_extras(state, group) for _, group in paired]
+    for own, found in zip(state.groups.dicts, extras, strict=True):
+        for name in own.keys() & set(state.rule.optional):  # one that was not saved was off
+            found.setdefault(name, OFF.get(name, False))
+    if state.rule.private:  # the groups may have been saved in another order, or before any step
+        tried = {i: found.pop(TRIED, 0) for (i, _), found in zip(paired, extras, strict=True)}
+        extras[0][TRIED] = tried[0]
     scaler = _match_scaler(state.scaler, item(description, "scaler", where))
     return Saved(names, options, extras, counts, scaler, entries, with_state)
 
@@ -311,6 +319,7 @@ def _extras(state: State, group: Mapping[Any, Any]) -> dict[str, Any]:
     extras = {}
     for name, value in list(group.items()):
         if isinstance(name, str) and name not in (*_MEMBERS, *state.groups.defaults):
+            value = plain(name, value) if name in state.rule.optional else value
             with suppress(TypeError):
                 extras[name] = _plain(value, _EXTRA_DEPTH)
     return extras

@@ -51,6 +51,11 @@ class LossScaler:
         self.was_read = True
         return self._scale
 
+    @scale.setter
+    def scale(self, value: Array) -> None:
+        if value is not self._scale:  # `scaler.scale *= 2` assigns the same array
+            raise AttributeError("scale cannot be replaced: write with scaler.scale[...] = value")
+
     def attach(self, backend: Backend) -> None:
         """For the optimizer that takes it: move to its device."""
         device = view("scale", self._scale).device

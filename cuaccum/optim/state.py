@@ -63,6 +63,8 @@ class State:
         self.torch_tensors: list[Any] = []
         self._movable: list[Any] = []
         self._tensor_addresses: list[int] = []
+        self._matrices: list[Any] = []
+        self._matrix_strides: list[object] = []
         self._torn: str | None = None  # the call that left the weights or the state half changed
         self._acting = False
         backend.guard(self)
@@ -108,7 +110,8 @@ class State:
         self._torn = None if name == "load" else before
 
     def refuse_if_moved(self) -> None:
-        if [tensor.data_ptr() for tensor in self._movable] != self._tensor_addresses:
+        moved = [tensor.data_ptr() for tensor in self._movable] != self._tensor_addresses
+        if moved or [tensor.stride() for tensor in self._matrices] != self._matrix_strides:
             for parameter in self.parameters:
                 parameter.refuse_if_moved()
 
@@ -121,6 +124,13 @@ class State:
 
     def weight(self, tensor: int) -> Array:
         return self.parameters[tensor].view.array
+
+    def updated_tensors(self) -> list[Any]:
+        """The torch tensors that this step may write. Graphs that hold the others stay valid."""
+        if not self.torch_tensors or (used := self.sums.used()).all():
+            return self.torch_tensors
+        updated = self.pieces if self.topology.comm.size > 1 else np.flatnonzero(used)
+        return [p.data for i in updated if (p := self.parameters[i]).view.owner == "torch"]
 
     def fields(self, tensor: int) -> tuple[str, ...]:
         """The fields of a placed tensor, which read as fp32. An fp32 weight is its own master."""
@@ -144,6 +154,8 @@ class State:
         self.torch_tensors += [p.data for p in new if p.view.owner == "torch"]
         self._movable += [p.data for p in new if p.can_move]
         self._tensor_addresses += [p.address for p in new if p.can_move]
+        self._matrices += [p.data for p in new if p.strides]
+        self._matrix_strides += [p.strides for p in new if p.strides]
         self._install(*memory)
 
     def place(self, tensors: Sequence[int]) -> None:

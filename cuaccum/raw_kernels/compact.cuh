@@ -132,7 +132,7 @@ struct Blocks {
       const u32 roots = run.exists ? *run.codes(seconds(segment)) : 0;
       const u32 ratios = run.exists && HAS_MOMENTUM ? *run.codes(segment.state1) : 0;
       const float2 scales = run.scales(segment);
-      before[r] = 255 * scales.x;
+      before[r] = fmaxf(255 * scales.x, LEAST_ROOT);  // a fresh block acts as one of zeros
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float root = (roots >> 8 * i & 255) * scales.x, size = root * root;
