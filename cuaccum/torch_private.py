@@ -95,6 +95,10 @@ def replays_backward() -> bool:
     return bool(on or triton.cudagraphs)
 
 
+def in_compiled_autograd() -> bool:
+    return bool(loaded("torch._dynamo.compiled_autograd", "in_compiled_autograd_region"))
+
+
 def bare_apply(function: Any) -> Callable[..., Tensor]:
     """`function.apply` without torch's Python around its two passes, which serves torch.func."""
     function._backward_cls.apply = function.backward
@@ -132,7 +136,13 @@ def loaded(module: str, name: str) -> Any:
 
 
 ddp_parameters: Callable[[object], list[Tensor]] = attrgetter("_module_parameters")
-ddp_has_hook: Callable[[object], object] = attrgetter("_comm_hooks")
+ddp_delayed: Callable[[object], list[Tensor]] = attrgetter("_delay_all_reduce_params")
+ddp_hooks: Callable[[object], list[object]] = attrgetter("_comm_hooks")
+
+
+def ddp_divides_by_all(ddp: Any) -> bool:
+    """False inside a `join` that divides by the ranks that still have data."""
+    return getattr(ddp, "_divide_by_initial_world_size", True)
 
 
 def around_ddp_forward(before: Callable[[Any], None], after: Callable[[Any], None]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, distributed
 
 from cuaccum.grads.parameter import Parameter
-from cuaccum.optim.groups import NOT_OF_EVERY_GROUP
+from cuaccum.optim.groups import NOT_OF_EVERY_GROUP, OFF
 from cuaccum.optim.optimizer import Optimizer as Core
 from cuaccum.rules import RULES
 from cuaccum.signals import SignalsHeld
@@ -21,7 +21,6 @@ from cuaccum.torch.state import Group, plain
 from cuaccum.torch_private import is_flattened
 
 _ON_THE_DEVICE = 2.0**-149  # stands in the core's group for a rate that is copied to its table
-_OFF = {"dampening": 0.0}
 _ROUNDING = 1e-12  # by which a schedule may undershoot zero
 
 
@@ -57,7 +56,7 @@ class Follower:
         options = {name: plain(group[name]) for name in names if name in group}
         if isinstance(rate := options.get("lr"), float) and -_ROUNDING < rate < 0:
             options["lr"] = 0.0
-        return {name: _OFF.get(name, False) for name in RULES[rule].optional} | options
+        return {name: OFF.get(name, False) for name in RULES[rule].optional} | options
 
     def _core_groups(
         self, groups: Sequence[Group], rule: str, fresh: bool, first: int
@@ -140,23 +139,33 @@ class Follower:
     def can_add(self, groups: Sequence[Group]) -> bool:
         """Whether the core lacks just the last of these."""
         same_rule = self._rule_for(groups[-1:]) in (self._rule, self.core.rule.name)
-        return same_rule and not self.waits and len(groups) == len(self._listed) + 1
+        return same_rule and not self.waits and self._has_members_of(groups[:-1])
+
+    def _has_members_of(self, groups: Sequence[Group]) -> bool:
+        return len(groups) == len(self._listed) and all(
+            len(group["params"]) == len(listed) and all(map(is_, group["params"], listed))
+            for group, listed in zip(groups, self._listed, strict=True)
+        )
 
     def follow(
         self, groups: Sequence[Group], defaults: Group, wanted: Sequence[Group] = ()
     ) -> None:
         """`wanted` are groups whose options are about to be loaded."""
         self.core.shard.refuse_if_superseded()
-        same = len(groups) == len(self._listed) and all(
-            len(group["params"]) == len(listed) and all(map(is_, group["params"], listed))
-            for group, listed in zip(groups, self._listed, strict=True)
-        )
-        rule = self._rule_for([*groups, *wanted])
+        same, rule = self._has_members_of(groups), self._rule_for([*groups, *wanted])
         if not same or rule not in (self._rule, self.core.rule.name) or self.members.have_moved():
             with SignalsHeld(firm=True):
                 self._rebuild(groups, defaults, rule)
         self.members.follow_swaps()
         self.members.thaw()
+
+    def place_thawed(self) -> None:
+        """With no state at all, torch's checkpoints would take a step to make some."""
+        shard = self.core.shard
+        if not shard.pieces and not shard.topology.has_ranks and not self.members.have_moved():
+            with SignalsHeld(), shard.sums.lock, shard.running():
+                self.members.thaw()
+                shard.place_thawed()
 
     def _rebuild(self, groups: Sequence[Group], defaults: Group, rule: str) -> None:
         old, live = self.core.shard, self.live
@@ -169,6 +178,8 @@ class Follower:
             )
         self.members.settle(drop=True)
         given, seen = self._core_groups(groups, rule, True, 0), live.seen
+        for parameter in old.parameters:
+            parameter.follow_storage()  # a remainder is read with its weight
         # The old views carry the state over, and keep it if anything below fails.
         live.show_all(old, self.members.tensors)
         if self.waits:

@@ -17,6 +17,7 @@ from cuaccum import torch_private
 from cuaccum.torch import grads
 
 _USE_COMM = "or do not wrap the model, and give the optimizer comm=cuaccum.dist.TorchCommunicator()"
+_EITHER = "turn one of them off"
 _passes = count(1)
 
 
@@ -29,6 +30,8 @@ class Wrapper:
         self.reducer = id(ddp.reducer)
         self.narrow = [p for p in self.parameters if p.dtype in grads.DTYPES[:2]]  # not yet in fp32
         self.reducing_pass = 0  # a number for its latest pass, unless that was under `no_sync`
+        self.averages = False  # through our hook
+        self.held: list[grads.Grad] = []  # by a window, and free to move during a forward pass
 
 
 _wrappers: WeakKeyDictionary[nn.Module, Wrapper] = WeakKeyDictionary()
@@ -50,9 +53,17 @@ def averaged(tensors: Sequence[Tensor], ranks: int, since: int) -> list[bool]:
 
 
 def _before_forward(ddp: Any) -> None:
-    if ddp.gradient_as_bucket_view and torch.is_grad_enabled() and ddp in _wrappers:
-        for parameter in _wrappers[ddp].parameters:
-            grads.drop_spent(parameter)  # which DDP may now move, and so make look assigned
+    """DDP may move a spent gradient, and so make it look assigned, or send one that it finds."""
+    for parameter in torch_private.ddp_delayed(ddp) if torch.is_grad_enabled() else ():
+        grads.drop_spent(parameter)
+    looks = ddp.gradient_as_bucket_view or ddp.find_unused_parameters or ddp.static_graph
+    if looks and torch.is_grad_enabled() and (wrapper := _wrappers.get(ddp)):
+        for parameter in wrapper.parameters:
+            grads.drop_spent(parameter)
+        found = map(grads.find, wrapper.parameters if ddp.gradient_as_bucket_view else ())
+        wrapper.held = [o for p in found if p and (o := grads.observer_of(p)).held is not None]
+        for observer in wrapper.held:
+            observer.notice(observer.tensor.grad)
 
 
 def _after_forward(ddp: Any) -> None:
@@ -62,6 +73,10 @@ def _after_forward(ddp: Any) -> None:
         if wrapper is None or wrapper.reducer != id(ddp.reducer):
             wrapper = _wrappers[ddp] = Wrapper(ddp)
         _widen(ddp, wrapper)
+        if wrapper.averages and not torch_private.ddp_divides_by_all(ddp):
+            _refuse("find_unused_parameters and divide_by_initial_world_size=False", _EITHER)
+        while wrapper.held:
+            wrapper.held.pop().hold()
         wrapper.reducing_pass = now() if ddp.require_backward_grad_sync else 0
 
 
@@ -74,15 +89,17 @@ def _widen(ddp: Any, wrapper: Wrapper) -> None:
         _refuse("sparse gradients", "make the embeddings dense")
     if not all(p.dtype in grads.DTYPES for p in parameters):
         _refuse("float64 or complex parameters", "cast those to float32")
-    if not rebuilds and (ddp.gradient_as_bucket_view or torch_private.ddp_has_hook(ddp)):
+    if not rebuilds and (ddp.gradient_as_bucket_view or torch_private.ddp_hooks(ddp)):
         _refuse(
             "find_unused_parameters and also gradient_as_bucket_view or a communication hook",
-            "turn one of them off",
+            _EITHER,
         )
     for parameter in parameters:
         grads.sum_in_fp32(parameter)
     if not rebuilds:
         ddp.register_comm_hook(ddp.process_group, _average)
+        torch_private.ddp_hooks(ddp).pop()  # only a record, which copies must not inherit
+        wrapper.averages = True
     torch_private.ddp_sums_in_fp32(ddp, rebuilds)
     wrapper.narrow = []
 
@@ -96,10 +113,10 @@ def _refuse(cause: str, advice: str) -> None:
 
 def _average(group: Any, bucket: distributed.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
     """DDP has filled a 16-bit copy of the bucket, and left this one unwritten."""
-    buffer = bucket.buffer()
+    buffer, has_joined = bucket.buffer(), torch_private.this_pass() < 0  # and so has no batch
     for parameter, place in zip(bucket.parameters(), bucket.gradients(), strict=True):
         part = buffer.as_strided(parameter.shape, parameter.stride(), place.storage_offset())
-        if parameter.grad is None:
+        if parameter.grad is None or has_joined:
             part.zero_()
         else:
             torch.div(parameter.grad.detach(), group.size(), out=part)

@@ -4,7 +4,7 @@ Torch code may clear, scale or replace `.grad`, so it is looked at before each w
 With an optimizer, a sum lives in its bucket: at *home*. Without, `.grad` is torch's own.
 """
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import ref
 
@@ -75,6 +75,19 @@ def publish(tensor: Tensor, grad: Tensor) -> None:
     torch_private.mark_written((grad,))
 
 
+def _references_to_grad(tensor: Any) -> object:
+    is_dense = tensor.grad.layout is torch.strided  # else nothing is written in place
+    return torch_private.references(tensor.grad) if is_dense else _when_alone()
+
+
+@cache
+def _when_alone() -> object:
+    """What that gives if nothing but `.grad` sees the memory."""
+    tensor = torch.empty(1, device="cpu")
+    tensor.grad = torch.empty(1, device="cpu")
+    return _references_to_grad(tensor)
+
+
 class Grad:
     """The observer of one tensor's sum."""
 
@@ -94,22 +107,27 @@ class Grad:
         self._own_references: tuple[int, ...] = ()
         self._fresh: Tensor | None = None  # being written in place of home
         self._hook: Any = None
+        self._array: Any = None
 
     def moved(self, array: Array | None) -> None:
         # A sum stays where it is, as `.grad`, until a write or a step brings it home.
         if self.spent:
             self.spent()
         self.memory = self.home = self.held = None
+        self._array = array
         if array is not None:
-            device, shape, strides = self.part.device, self.part.shape, self.part.stride()
-            with torch.inference_mode(False):
-                if array.size:
-                    self.memory = as_tensor(arrays.flat(array)).as_strided(shape, strides)
-                else:
-                    self.memory = torch.empty(shape, dtype=torch.float32, device=device)
-                self.home, self.home_address = self._new_home(), self.memory.data_ptr()
-            self._strides = self.memory.stride()
+            self._view_home(array)
             self._own_references = self._references()
+
+    def _view_home(self, array: Array) -> None:
+        device, shape, strides = self.part.device, self.part.shape, self.part.stride()
+        with torch.inference_mode(False):
+            if array.size:
+                self.memory = as_tensor(arrays.flat(array)).as_strided(shape, strides)
+            else:
+                self.memory = torch.empty(shape, dtype=torch.float32, device=device)
+            self.home, self.home_address = self._new_home(), self.memory.data_ptr()
+        self._strides = self.memory.stride()
 
     def _new_home(self) -> Tensor:
         return torch_private.spread_like(self.tensor, self.memory.detach())
@@ -130,7 +148,9 @@ class Grad:
         """Whether anything but `.grad` sees the memory, which torch would then not overwrite."""
         if self.home is None:
             return False
-        if not self.is_intact():
+        if self.memory.data_ptr() != self.home_address:  # `share_memory_` moves every view
+            self._view_home(self._array)
+        elif not self.is_intact():
             self.home = self._new_home()
         if self.tensor.grad is not self.home:
             return self._references() != self._own_references
@@ -143,25 +163,35 @@ class Grad:
     def notice(self, grad: Tensor | None) -> None:
         """Before a write inside a window."""
         expected, self.held = self.home if self.held is True else self.held, None
-        self.lost = grad is not expected
+        self.lost |= grad is not expected
 
-    def bring_home(self, grad: Tensor) -> bool:
-        """Unless the caller keeps what is there, or it would take a collective."""
-        if self.home is None or not (grad is self.home and self.is_intact()):
-            if self.home is None or self.home_is_kept():
-                return False
-            if not shards.is_placed_like(self.tensor, grad):
-                return False
-            self.tensor.grad = _copy(self.home, grad)
+    def bring_home(self, is_new: bool = False) -> bool:
+        """Unless the caller keeps either place's memory, or it would take a collective.
+
+        Call it with no reference to `.grad`. One that autograd has just made `is_new`.
+        """
+        if self.tensor.grad is self.home and self.is_intact():
+            return True
+        if self.home is None or self.home_is_kept():
+            return False
+        if not (is_new or self._is_spread or _references_to_grad(self.tensor) == _when_alone()):
+            return False  # as with a view of a flat buffer, which its owner will read and clip
+        grad: Any = self.tensor.grad
+        if not shards.is_placed_like(self.tensor, grad):
+            return False
+        self.tensor.grad = _copy(self.home, grad)
         return True
 
-    def hold(self, grad: Tensor) -> None:
-        self.held = (grad.layout is torch.strided and self.bring_home(grad)) or grad
-        self.note_written()
+    def hold(self) -> None:
+        tensor: Any = self.tensor
+        if tensor.grad is not None and not tensor.grad.requires_grad:
+            self.held = (tensor.grad.layout is torch.strided and self.bring_home()) or tensor.grad
+            self.note_written()
 
     def note_written(self) -> None:
-        if self.watched and (grad := self.tensor.grad) is not None:
-            self._written = id(grad), torch_private.version(grad)
+        if self.watched:
+            grad = self.tensor.grad
+            self._written = (0, 0) if grad is None else (id(grad), torch_private.version(grad))
 
     def was_edited(self) -> bool:
         """In place, since it was last added to, or if it was assigned, ever."""
@@ -202,14 +232,15 @@ class Grad:
         del home
         if self._hook is not None and sums.window == 1 and not self.watched:
             self._hook = self._hook.remove()  # it would only slow a fused layer
-        if grad is None:
+        is_empty, grad = grad is None, None
+        if is_empty:
             if sums.torn:
                 sums.drop(index)
             if at_home and torch_private.references(self.home) == self._own_references:
                 return self.home_address, True
             if self.home is not None and not self.home_is_kept():
                 return self.home_address, True
-        elif self.bring_home(grad):
+        elif self.bring_home():
             return self.home_address, False
         self._fresh, empty = own_target(self.tensor)
         return self._fresh.data_ptr(), empty
@@ -337,6 +368,8 @@ def _after_accumulation(tensor: Tensor) -> None:
     observer = observer_of(parameter)
     if observer.held is not None:
         observer.notice(grad)
-    if grad.layout is torch.strided:  # DDP expects a sparse gradient to stay sparse
-        observer.bring_home(grad)
+    is_dense, is_new = grad.layout is torch.strided, torch_private.version(grad) == 0
+    del grad
+    if is_dense:  # DDP expects a sparse gradient to stay sparse
+        observer.bring_home(is_new)
     observer.note_written()

@@ -91,7 +91,9 @@ class LiveState:
                 self._shown[i] = {
                     name: (view, local(view).data_ptr()) for name, view in views.items()
                 }
-                self.entries[tensors[i]] = views | self.entries.get(tensors[i], {})
+                # A flattened checkpoint of torch's gives back only the keys that are here.
+                names = dict.fromkeys(["step", *(TORCH_NAMES[f] for f in shard.fields(i))])
+                self.entries[tensors[i]] = names | views | self.entries.get(tensors[i], {})
 
     def _renew_steps(self, counts: Tensor, tensors: Sequence[Tensor]) -> None:
         old, edited = self._steps, torch_private.version(self._steps) != self._steps_version
@@ -112,8 +114,8 @@ class LiveState:
             for i, shown in self._shown.items():
                 entry = self.entries.get(tensors[i], {})
                 for name, value in field_views(shard, i, tensors[i], copies=True).items():
-                    if name not in shown and "step" in entry:
-                        entry.setdefault(name, value)
+                    if name not in shown and "step" in entry and entry.get(name) is None:
+                        entry[name] = value
 
     def forget_views(self) -> None:
         """They are of an older core, and from now on count as values that the caller gave."""

@@ -95,6 +95,11 @@ class Members:
             o for o in self._observers if o.tensor.requires_grad or o.tensor.grad is not None
         ]
         done = ddp.averaged([o.tensor for o in present], self._ranks, self._since)
+        # DDP's average is an edit. With none since a backward pass, that pass was not reduced.
+        done = [
+            averaged and (o.tensor.grad is None or o.was_edited())
+            for o, averaged in zip(present, done, strict=True)
+        ]
         if any(done) and not all(done) and not average:  # a second average would change nothing
             raise RuntimeError(
                 "DistributedDataParallel has averaged only some of these gradients, so "
@@ -143,9 +148,8 @@ class Members:
 
     def hold(self) -> None:
         """Inside an accumulation window: from now on, notice a sum that is taken away."""
-        for observer, grad in zip(self._observers, map(_grad_of, self.tensors), strict=True):
-            if grad is not None and not grad.requires_grad:
-                observer.hold(grad)
+        for observer in self._observers:
+            observer.hold()
 
     def release(self) -> bool:
         """Stop holding, and say whether a sum was taken away."""
@@ -160,3 +164,4 @@ class Members:
         self._since = ddp.now()
         for tensor in self.tensors:
             tensor.grad = None
+        self.note_zeroed()

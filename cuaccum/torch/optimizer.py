@@ -133,6 +133,7 @@ class Optimizer(torch.optim.Optimizer):
         if hasattr(follower, "core"):
             with self._lock:
                 self._wake()
+                follower.place_thawed()
                 follower.live.show(follower.core.shard, follower.members.tensors)
         return follower.live.entries
 
@@ -248,7 +249,7 @@ class Optimizer(torch.optim.Optimizer):
             if shard.sums.steps != steps:  # it may raise after the step, as for max_skips
                 members.clear() if reused else members.spend(Cause.STEPPED)
         if members.are_spread:  # the core has marked only their parts
-            torch_private.mark_written(members.tensors)
+            torch_private.mark_written([t for t in members.tensors if t.grad is not None])
         self._repeats.note_step(core, multiplier)
         if follower.live.seen:
             follower.live.show(shard, members.tensors)

@@ -81,16 +81,22 @@ class Spent:
             if (grad := o.tensor.grad) is (o.home if stray is None else stray)
             and grad is not None
             and _version(grad) == version
-            # `Module.to` gives both new memory.
-            and (_address(grad) == address or local(o.tensor).data_ptr() != o.address)
+            and (_address(grad) == address or _was_converted(o, grad))
         ]
 
+    @torch_private.not_compiled  # type: ignore[untyped-decorator]
     def __call__(self, _: object = None) -> None:
         """Drop them."""
         with self._lock:
             tensors = self._overflowed() if self.cause is Cause.INSPECTED else self.unchanged()
+            taken = torch_private.in_compiled_autograd()  # which has them already, and will add
+            in_backward = torch_private.this_pass() >= 0
             for tensor in tensors:
-                tensor.grad = None
+                stays = in_backward and _is_in_a_buffer(tensor.grad)
+                if taken or stays:
+                    tensor.grad.zero_()  # type: ignore[union-attr]
+                if not stays:
+                    tensor.grad = None
             self.release()
 
     def _overflowed(self) -> list[Tensor]:
@@ -107,6 +113,17 @@ class Spent:
                     hooks.pop(KEY, None)
                 observer.spent = None
         self._observers = ()
+
+
+def _is_in_a_buffer(grad: Any) -> bool:
+    """After `.grad.data = flat[...]` no write to `flat` is counted, yet its owner goes on."""
+    is_plain = type(grad) is Tensor and grad.layout is torch.strided
+    return is_plain and grad.untyped_storage().nbytes() > grad.nbytes
+
+
+def _was_converted(observer: Any, grad: Tensor) -> bool:
+    """`Module.to` gives the weight new memory too, unless it has that dtype already."""
+    return grad.dtype is not torch.float32 or local(observer.tensor).data_ptr() != observer.address
 
 
 def _version(grad: Tensor) -> int:

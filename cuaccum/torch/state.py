@@ -149,7 +149,8 @@ def _core_entry(
 ) -> dict[str, Any]:
     values = {field: entry.get(TORCH_NAMES[field]) for field in shard.fields(i)}
     values = {f: _widened(shards.part_like(tensor, v)) for f, v in values.items() if v is not None}
-    if not values.keys() - {MASTER} and any(entry.get(name) is not None for name in _STATES):
+    has_stepped = entry.get("step") or any(entry.get(name) is not None for name in _STATES)
+    if has_stepped and not values.keys() - {MASTER}:
         raise ValueError(f"{label} has none of the states of {shard.rule.name}")
     if values and MASTER in shard.fields(i):
         values.setdefault(MASTER, local(tensor).detach().float())

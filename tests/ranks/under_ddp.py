@@ -131,14 +131,16 @@ def test_comm_shards_the_state_and_does_not_reduce_again(finds_unused):
         compare(model, common={"comm": comm}, find_unused_parameters=finds_unused)
 
 
-@pytest.mark.parametrize("case", ["no_sync", "a parameter outside"])
+@pytest.mark.parametrize("case", ["no_sync", "no backward", "a parameter outside"])
 def test_comm_reduces_what_ddp_has_not(case):
     ours, alone = fused(Model()), fused(Model())
     opt = cat.SGD(ours.parameters(), lr=0.1, comm=ca.dist.TorchCommunicator())
     reference = cat.SGD(alone.parameters(), lr=0.1)
-    if case == "no_sync":
+    if case != "a parameter outside":
         ddp = DistributedDataParallel(ours)
         backward(ddp, 0, syncing=lambda _: ddp.no_sync())
+        if case == "no backward":
+            ddp(0)
     else:
         ours.body = DistributedDataParallel(ours.body)
         backward(ours, 0)
@@ -211,3 +213,89 @@ def test_one_ranks_bad_parameter_stops_both():
     weight = torch.ones(2, dtype=torch.float64 if dist.get_rank() else FP32)
     with pytest.raises(TypeError, match="parameter 0 cannot be optimized"):
         cat.SGD([weight], comm=ca.dist.TorchCommunicator())
+
+
+class Pair(nn.Module):
+    """Each weight's gradient is 2 on rank 0, and 100 on rank 1."""
+
+    def __init__(self, dtype=BF16):
+        super().__init__()
+        self.a, self.b = (fused(nn.Linear(1, 1, bias=False).to(dtype)) for _ in range(2))
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, both=True):
+        x = torch.full((1,), (2.0, 100.0)[dist.get_rank()], dtype=self.a.weight.dtype)
+        return (self.a(x) + self.b(x) if both else self.a(x)).sum()
+
+
+@pytest.mark.parametrize("views", [False, True])
+@pytest.mark.parametrize(("outside", "expected"), [((), -102), ((0, 1), -153), ((1,), None)])
+def test_comm_reduces_a_pass_that_went_round_the_wrapper(outside, expected, views):
+    ddp = DistributedDataParallel(model := Pair(), gradient_as_bucket_view=views)
+    opt = cat.SGD(model.parameters(), lr=1, comm=ca.dist.TorchCommunicator())
+    for _ in range(2):
+        ddp().backward()
+    if dist.get_rank() in outside:
+        model().backward()
+    with nullcontext() if expected else pytest.raises(RuntimeError, match="same collective calls"):
+        opt.step()
+    assert [p.item() for p in model.parameters()] == [expected or 0] * 2
+
+
+def test_a_rank_that_has_joined_sends_zeros():
+    ddp = DistributedDataParallel(model := Pair(), find_unused_parameters=True)
+    opt, seen = cat.SGD(model.parameters()), []
+    with ddp.join():
+        for _ in range((3, 1)[dist.get_rank()]):
+            ddp().backward()
+            seen.append(model.a.weight.grad.item())
+            opt.step()
+    assert seen == [[51, 1, 1], [51]][dist.get_rank()]
+    copy = deepcopy(ddp)
+    copy().backward()
+    assert copy.module.a.weight.grad == 51
+    refusal = pytest.raises(RuntimeError, match="divide_by_initial_world_size=False")
+    with refusal, ddp.join(divide_by_initial_world_size=False):
+        ddp()
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_a_spent_gradient_is_not_sent_for_weights_that_one_rank_does_not_use(dtype):
+    ddp = DistributedDataParallel(model := Pair(dtype), find_unused_parameters=True)
+    optimizers = [cat.SGD(layer.parameters()) for layer in (model.a, model.b)]
+    for _ in range(3):
+        ddp(both=dist.get_rank() == 0).backward()
+        assert model.b.weight.grad == 1
+        for opt in optimizers:
+            opt.step()
+
+
+def test_a_window_outlasts_new_bucket_views():
+    ddp = DistributedDataParallel(model := Pair(FP32), gradient_as_bucket_view=True)
+    opt = cat.SGD(model.parameters(), lr=1, accumulation_steps=2)
+    for _ in range(5):
+        ddp().backward()
+        opt.step()
+    assert model.a.weight == -4 * 51
+    loss = ddp()
+    model.zero_grad()
+    loss.backward()
+    with pytest.raises(RuntimeError, match="cleared or replaced inside a window"):
+        opt.step()
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_a_delayed_all_reduce(dtype):
+    model = Pair(dtype)
+    opt = cat.SGD(model.parameters())
+    ddp = DistributedDataParallel(
+        model,
+        delay_all_reduce_named_params=[("b.weight", model.b.weight)],
+        param_to_hook_all_reduce=model.a.weight,
+    )
+    for _ in range(3):
+        ddp().backward()
+        dist.barrier()  # DDP does not wait for it
+        assert model.a.weight.grad == model.b.weight.grad == 51
+        opt.step()

@@ -163,3 +163,35 @@ def test_an_exported_graph_holds_plain_torch(strict):
     exported = torch.export.export(ours, (tokens := torch.tensor([1, 4]),), strict=strict)
     assert "cuaccum" not in exported.graph_module.code
     assert torch.equal(exported.module()(tokens), theirs(tokens))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda layer, x: layer(x),
+        lambda layer, x: checkpoint(layer, x, use_reentrant=False),
+        torch.compiler.nested_compile_region(lambda layer, x: layer(x)),
+    ],
+    ids=["plain", "checkpointed", "nested"],
+)
+def test_equal_calls_each_add_their_gradient(call):
+    def loss(model, x, tokens):
+        return sum(call(model[0], x) + call(model[1], tokens) for _ in range(3)).tanh().sum()
+
+    ours, theirs = twins(nn.ModuleList([nn.Linear(6, 3), nn.Embedding(9, 3)]))
+    inputs = batch(), torch.arange(5)
+    torch.compile(loss, backend="aot_eager", fullgraph=True)(ours, *inputs).backward()
+    loss(theirs, *inputs).backward()
+    assert_same_grads(ours, theirs, 1e-5)
+
+
+def test_compiled_autograd_drops_spent_gradients():
+    ours, theirs = twins(nn.Linear(6, 3))
+    opt = cat.SGD(ours.parameters(), lr=0.0)
+    theirs(batch()).square().sum().backward()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        run = torch.compile(lambda x: ours(x).square().sum().backward(), backend="aot_eager")
+        for _ in range(3):
+            run(batch())
+            assert_same_grads(ours, theirs)
+            opt.step()

@@ -186,7 +186,7 @@ def test_compact_state_survives(back_end, dtype, event):
         run[1] = cat.AdamW(run[0].parameters(), master_dtype="int16", state_dtype=dtype)
         train(*run, range(2))
     (model, opt), whole = runs
-    assert ("exp_avg" in opt.state[model[0].weight]) == (dtype == "bfloat16")
+    assert (opt.state[model[0].weight]["exp_avg"] is None) == (dtype == "int8")
     if event == "a move":
         model[0].weight.data = model[0].weight.data.clone()
     elif event == "a copy":
@@ -286,3 +286,11 @@ def test_torchs_fused_step_is_kept_from_misreading_an_fp32_gradient():
     with pytest.raises(RuntimeError, match="fused=True would read"):
         torch.optim.AdamW(model.parameters(), fused=True).step()
     assert_same_weights(model, mlp(BF16), 0)
+
+
+def test_a_parameter_moves_to_a_new_group():
+    both(
+        lambda _, opt: opt.add_param_group(
+            {"params": opt.param_groups[0]["params"].pop(), "lr": 0.1}
+        )
+    )

@@ -172,3 +172,14 @@ def test_a_dropped_optimizer_frees_its_memory():
     assert memory() is None
     loss_of(model).backward()
     assert all(p.grad is not None for p in model.parameters())
+
+
+def test_a_cast_that_changes_no_weight_drops_the_spent_gradients():
+    models = fused(mlp(BF16)), fused(mlp(BF16))
+    for model in models:
+        opt = cat.SGD(model.parameters(), **MOMENTUM)
+        for seed in range(3):
+            loss_of(model, seed).backward()
+            opt.step()
+            model.to(BF16) if model is models[0] else opt.zero_grad()
+    assert_same_weights(*models, 0)

@@ -17,6 +17,7 @@ OURS = {"_C"}
 ONLY_WITH_CUDA = {"_cuda_getCurrentRawStream"}
 ONLY_IN_SOME_VERSIONS = {"_fsdp_param_groups", "_orig_dtype"}  # under_fsdp.py tests their effect
 IN_SOURCE = {
+    "_divide_by_initial_world_size": "nn/parallel/distributed.py",
     "_step_supports_amp_scaling": "amp/grad_scaler.py",
     "_fsdp_flattened": "distributed/fsdp/_common_utils.py",
     "_is_flat_param": "distributed/fsdp/_flat_param.py",

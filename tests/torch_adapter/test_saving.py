@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import cuaccum as ca
 import cuaccum.torch as cat
@@ -111,3 +112,31 @@ def test_a_misfit_changes_nothing(make, message):
     with pytest.raises(ValueError, match=message):
         first[1].load_state_dict(make().state_dict())
     assert_same_future(first, second)
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "int8"])
+def test_a_flattened_state_dict_has_the_fields_that_are_stored_as_integers(state_dtype):
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    first, second = (
+        (model, cat.AdamW(model.parameters(), master_dtype="int16", state_dtype=state_dtype))
+        for model in (mlp(BF16), mlp(BF16))
+    )
+    train(*first, range(3))
+    weights, state = get_state_dict(*first, options=options)
+    set_state_dict(*second, model_state_dict=weights, optim_state_dict=state, options=options)
+    assert_same_future(first, second)
+
+
+def test_a_count_with_no_states_is_refused():
+    model, opt = start()
+    train(model, opt, range(2))
+    counts = {0: {"step": torch.tensor(2.0)}}
+    with pytest.raises(ValueError, match="has none of the states of AdamW"):
+        opt.load_state_dict(opt.state_dict() | {"state": counts})
+
+
+def test_torchs_checkpoints_take_weights_that_were_all_frozen_at_first():
+    model = mlp(BF16).requires_grad_(False)
+    opt = cat.AdamW(model.parameters())
+    state = get_state_dict(model.requires_grad_(), opt)[1]["state"]
+    assert [entry["step"] for entry in state.values()] == [0] * 6
