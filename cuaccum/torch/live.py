@@ -179,6 +179,11 @@ class LiveState:
             name = TORCH_NAMES[field]
             value, (view, address) = entry.get(name), shown.get(name, (None, 0))
             if value is None and view is None and shown and entry.get("step") is not None:
+                if float(entry["step"]) not in (0, float(self._steps[i])):
+                    raise RuntimeError(
+                        f"opt.state of {label} was given another step but no {name}, which is "
+                        "compact or sharded: copy state with state_dict and load_state_dict"
+                    )
                 continue  # it has no view, and so was never shown
             if view is not None and value is view and _is_at(view, address):
                 continue

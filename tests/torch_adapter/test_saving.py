@@ -140,3 +140,14 @@ def test_torchs_checkpoints_take_weights_that_were_all_frozen_at_first():
     opt = cat.AdamW(model.parameters())
     state = get_state_dict(model.requires_grad_(), opt)[1]["state"]
     assert [entry["step"] for entry in state.values()] == [0] * 6
+
+
+def test_compact_state_is_not_lost_in_a_copy_of_opt_state():
+    first, second = ((m, cat.AdamW(m.parameters(), state_dtype="int8")) for m in (mlp(), mlp()))
+    train(*first, range(2))
+    second[1].state[second[0][0].weight] = dict(first[1].state[first[0][0].weight])
+    with pytest.raises(RuntimeError, match="another step but no exp_avg"):
+        second[1].step()
+    second[0].load_state_dict(first[0].state_dict())
+    second[1].load_state_dict(first[1].state_dict())
+    assert_same_future(first, second)
