@@ -20,7 +20,7 @@ from cuaccum.optim.result import StepResult
 from cuaccum.optim.scaler import LossScaler
 from cuaccum.optim.state import State
 from cuaccum.signals import SignalsHeld
-from cuaccum.torch import shards, state
+from cuaccum.torch import shards, state, trainer
 from cuaccum.torch.cores import Follower
 from cuaccum.torch.grads import as_tensor
 from cuaccum.torch.repeats import Repeats
@@ -237,6 +237,8 @@ class Optimizer(torch.optim.Optimizer):
     def _update(self, core: Core, multiplier: Any, last: bool) -> None:
         follower, shard, steps = self.follower, core.shard, core.shard.sums.steps
         members, reused = follower.members, shard.topology.comm.size > 1
+        if reused and not steps:
+            trainer.refuse_saving_on_one_rank()
         members.mend()
         shard.sums.reduced = reused and members.are_averaged(shard.topology.options.average)
         try:

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -207,6 +208,27 @@ def test_comm_defers_and_refuses_what_it_cannot_follow():
     scaler.scale(ours(0) * (torch.inf if dist.get_rank() else 1)).backward()
     with pytest.raises(RuntimeError, match="GradScaler cannot be combined"):
         scaler.step(opt)
+
+
+@pytest.mark.parametrize("saves", [{}, {"save_only_model": True}, {"save_strategy": "no"}])
+def test_comm_is_refused_if_trainer_will_save_it_on_one_rank(saves, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cpu")  # a move to "cpu:0" copies the weights
+
+    class Tiny(nn.Linear):
+        def forward(self, x):
+            return {"loss": super().forward(x).sum()}
+
+    options = {"max_steps": 2, "save_steps": 1, "disable_tqdm": True, "report_to": []}
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, **options, **saves)
+    trainer = transformers.Trainer(
+        Tiny(2, 2),
+        arguments,
+        train_dataset=[{"x": torch.ones(2)}] * 32,
+        optimizer_cls_and_kwargs=(cat.AdamW, {"comm": ca.dist.TorchCommunicator()}),
+    )
+    with nullcontext() if saves else pytest.raises(RuntimeError, match="the optimizer on one rank"):
+        trainer.train()
+    assert trainer.optimizer.optimizer.step_count == (2 if saves else 0)
 
 
 def test_one_ranks_bad_parameter_stops_both():
