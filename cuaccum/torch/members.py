@@ -14,6 +14,7 @@ from cuaccum.torch import ddp, grads, shards
 from cuaccum.torch.spent import Cause, Spent
 
 _grad_of = attrgetter("grad")
+_form_of = attrgetter("shape", "dtype")
 
 
 class Members:
@@ -28,6 +29,7 @@ class Members:
         self._addresses: list[int] = []
         self._insides: list[int] = []
         self._strides: list[tuple[int, ...]] = []
+        self._forms: list[object] = []
         self._frozen: list[tuple[Parameter, Tensor]] = []
 
     def extend(self, parameters: Sequence[Parameter]) -> None:
@@ -39,15 +41,17 @@ class Members:
             self._addresses.append(observer.address)
             self._insides.append(torch_private.insides(observer.tensor))
             self._strides.append(observer.part.stride())
+            self._forms.append(_form_of(observer.part))
             if not observer.tensor.requires_grad:
                 self._frozen.append((parameter, observer.tensor))
 
     def have_moved(self) -> bool:
-        """The old memory is still held, so a new dtype or device always means a new address."""
+        """The old memory is still held, so the same address means a view of it."""
         parts = list(map(torch_private.local, self.tensors)) if self.are_spread else self.tensors
         return (
             list(map(Tensor.data_ptr, parts)) != self._addresses
             or list(map(Tensor.stride, parts)) != self._strides
+            or list(map(_form_of, parts)) != self._forms
         )
 
     def follow_swaps(self) -> None:

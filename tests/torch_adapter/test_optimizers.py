@@ -318,3 +318,25 @@ def test_misuse_after_construction():
     model[0].bias.data = torch.ones(4)
     with pytest.raises(RuntimeError, match=r"had shape \(10,\), but now has \(4,\)"):
         opt.step()
+
+
+@pytest.mark.parametrize("rows", [1, 2])  # one row's gradient would broadcast over the old four
+def test_a_weight_cut_down_on_its_own_memory_is_stepped_in_its_new_shape(rows):
+    weight = nn.Parameter(torch.ones(4, 4))
+    opt = cat.SGD([weight], lr=1.0, momentum=0.9, max_grad_norm=1.0)
+    weight.data = weight.data[:rows]
+    weight.sum().backward()
+    with pytest.raises(RuntimeError, match=r"resize or delete its opt\.state"):
+        opt.step()
+    del opt.state[weight]
+    opt.step()
+    torch.testing.assert_close(weight.data, torch.full((rows, 4), 1 - (4 * rows) ** -0.5))
+
+
+def test_a_weight_viewed_as_another_dtype_is_stepped_in_it():
+    weight = nn.Parameter(torch.zeros(4, dtype=BF16))
+    opt = cat.SGD([weight], lr=0.5)
+    weight.data = weight.data.view(FP16)
+    weight.sum().backward()
+    opt.step()
+    assert weight.tolist() == [-0.5] * 4
