@@ -114,3 +114,17 @@ def test_a_tensor_that_was_transposed_in_place_is_refused():
     with pytest.raises(RuntimeError, match="transposed or reshaped in place"):
         opt.step()
     assert not p.data.any()
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 4)])
+@pytest.mark.parametrize("change", ["shape", "dtype"])
+def test_so_is_one_with_another_shape_or_dtype_on_the_same_memory(shape, change):
+    import torch
+
+    tensor = torch.zeros(shape, dtype=torch.bfloat16)
+    opt = ca.SGD([p := ca.Parameter(tensor)], lr=1)
+    p.accumulate(torch.ones(shape))
+    tensor.data = tensor.data[:1] if change == "shape" else tensor.data.view(torch.float16)
+    with pytest.raises(RuntimeError, match="another shape or dtype in place"):
+        opt.step()
+    assert not tensor.any()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any, NoReturn
 
 from cuaccum import arrays
@@ -11,6 +12,8 @@ from cuaccum.backend import backend_for
 from cuaccum.grads.sums import Sums
 from cuaccum.signals import SignalsHeld
 from cuaccum.tables import Span, span_table
+
+shape_and_dtype = attrgetter("shape", "dtype")
 
 
 class Parameter:
@@ -22,7 +25,7 @@ class Parameter:
 
     __slots__ = (  # so that `__dict__` has only what a user has added, for copies to keep
         *("name", "view", "sums", "index", "address", "can_move", "trains"),
-        *("strides", "_data", "_form", "__dict__", "__weakref__"),
+        *("strides", "wrapped_as", "_data", "_form", "__dict__", "__weakref__"),
     )
 
     def __init__(self, array: Any, name: str | None = None, requires_grad: bool = True) -> None:
@@ -40,6 +43,7 @@ class Parameter:
         self.address = arrays.address(view.array)
         self.can_move = view.array.size > 0 and hasattr(array, "data_ptr")  # torch's and Paddle's
         self.strides = array.stride() if view.owner == "torch" and array.ndim > 1 else None
+        self.wrapped_as = shape_and_dtype(array) if view.owner == "torch" else None
         self.requires_grad = requires_grad
 
     def __reduce__(self) -> Any:
@@ -59,6 +63,11 @@ class Parameter:
             raise RuntimeError(
                 f"the tensor of {self} was transposed or reshaped in place: do that before you "
                 "wrap it in a Parameter"
+            )
+        if self.wrapped_as and shape_and_dtype(self._data) != self.wrapped_as:
+            raise RuntimeError(
+                f"the tensor of {self} was given another shape or dtype in place: do that before "
+                "you wrap it in a Parameter"
             )
 
     def follow_storage(self) -> None:

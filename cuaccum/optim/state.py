@@ -11,7 +11,7 @@ from cuaccum.arrays import FLOAT32, Array
 from cuaccum.backend import Backend, to_device
 from cuaccum.dist.topology import Topology
 from cuaccum.grads import buckets
-from cuaccum.grads.parameter import Parameter
+from cuaccum.grads.parameter import Parameter, shape_and_dtype
 from cuaccum.grads.sums import Sums
 from cuaccum.optim.codings import MASTER, SCALES, WEIGHT, Values, codings, extent, stored_dtypes
 from cuaccum.optim.groups import Group, Groups
@@ -65,6 +65,7 @@ class State:
         self._tensor_addresses: list[int] = []
         self._matrices: list[Any] = []
         self._matrix_strides: list[object] = []
+        self._wrapped_as: list[object] = []
         self._torn: str | None = None  # the call that left the weights or the state half changed
         self._acting = False
         backend.guard(self)
@@ -110,8 +111,11 @@ class State:
         self._torn = None if name == "load" else before
 
     def refuse_if_moved(self) -> None:
-        moved = [tensor.data_ptr() for tensor in self._movable] != self._tensor_addresses
-        if moved or [tensor.stride() for tensor in self._matrices] != self._matrix_strides:
+        if (
+            [tensor.data_ptr() for tensor in self._movable] != self._tensor_addresses
+            or [tensor.stride() for tensor in self._matrices] != self._matrix_strides
+            or list(map(shape_and_dtype, self.torch_tensors)) != self._wrapped_as
+        ):
             for parameter in self.parameters:
                 parameter.refuse_if_moved()
 
@@ -156,6 +160,7 @@ class State:
         self._tensor_addresses += [p.address for p in new if p.can_move]
         self._matrices += [p.data for p in new if p.strides]
         self._matrix_strides += [p.strides for p in new if p.strides]
+        self._wrapped_as += [p.wrapped_as for p in new if p.wrapped_as]
         self._install(*memory)
 
     def place(self, tensors: Sequence[int]) -> None:

@@ -8,13 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from cuaccum import torch_private
-from cuaccum.grads.parameter import Parameter
+from cuaccum.grads.parameter import Parameter, shape_and_dtype
 from cuaccum.grads.sums import Sums
 from cuaccum.torch import ddp, grads, shards
 from cuaccum.torch.spent import Cause, Spent
 
 _grad_of = attrgetter("grad")
-_form_of = attrgetter("shape", "dtype")
 
 
 class Members:
@@ -41,7 +40,7 @@ class Members:
             self._addresses.append(observer.address)
             self._insides.append(torch_private.insides(observer.tensor))
             self._strides.append(observer.part.stride())
-            self._forms.append(_form_of(observer.part))
+            self._forms.append(parameter.wrapped_as)
             if not observer.tensor.requires_grad:
                 self._frozen.append((parameter, observer.tensor))
 
@@ -51,7 +50,7 @@ class Members:
         return (
             list(map(Tensor.data_ptr, parts)) != self._addresses
             or list(map(Tensor.stride, parts)) != self._strides
-            or list(map(_form_of, parts)) != self._forms
+            or list(map(shape_and_dtype, parts)) != self._forms
         )
 
     def follow_swaps(self) -> None:
